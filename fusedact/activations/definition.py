@@ -1,0 +1,45 @@
+"""What is declared about an activation, and the table that holds the declarations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+Saves = Literal["input", "output", "nothing"]
+Formula = Callable[..., Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """One activation. Each function takes the parameters last, in the order of `defaults`.
+
+    `saved` below is the pre-activation `z` or the output `y`, as `saves` says. Where nothing is saved, it is `dy`.
+    """
+
+    name: str
+    reference: Formula  # PyTorch: (z) -> y
+    forward: Any = None  # Triton, on float32: (z) -> y
+    backward: Any = None  # Triton, on float32: (dy, saved) -> dz
+    gradient: Formula | None = None  # PyTorch, differentiable: (dy, saved) -> dz
+    saves: Saves = "input"
+    defaults: Mapping[str, float] = field(default_factory=dict)
+    inplace: Formula | None = None  # the reference, overwriting z
+    inverse: Formula | None = None  # (y) -> a z that gives y, where the derivative follows from the output
+    module: type[nn.Module] | None = None  # holds the parameters as attributes of the same names
+    fast: tuple[Any, Any] | None = None  # a cheaper (forward, backward) that is accurate enough for 16-bit results
+    check: Callable[..., None] | None = None  # raises ValueError for parameters that make no sense
+    variant: Callable[..., Definition | None] | None = None  # another definition for some parameters
+    digest: str = ""  # of a user's definition, so that compile caches notice when it changes
+
+
+TABLE: dict[str, Definition] = {}
+
+
+def declare(*args: Any, **fields: Any) -> Definition:
+    """Add a definition to the table."""
+    definition = Definition(*args, **fields)
+    TABLE[definition.name] = definition
+    return definition

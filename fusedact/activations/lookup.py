@@ -1,0 +1,98 @@
+"""The Activation record, and every way in which a user can name one."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from torch import nn
+
+from fusedact.activations.definition import TABLE, Definition, Saves
+
+
+@dataclass(frozen=True)
+class Activation:
+    """An activation together with the values of its parameters. Make one with `fusedact.activation`."""
+
+    definition: Definition
+    values: tuple[float, ...]
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def params(self) -> dict[str, float]:
+        return dict(zip(self.definition.defaults, self.values))
+
+    @property
+    def saves(self) -> Saves:
+        """What the derivative is computed from: "input", "output" or "nothing"."""
+        return self.definition.saves
+
+    def __str__(self) -> str:
+        params = ", ".join(f"{name}={value:g}" for name, value in self.params.items())
+        return f"{self.name}({params})" if params else self.name
+
+    def __repr__(self) -> str:
+        return f"Activation({self})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bind, (self.name, self.values)
+
+
+ActivationLike = str | Activation | nn.Module | None
+
+
+def activation(name: str, **params: float | None) -> Activation:
+    """The activation of this name. Parameters that are left out, or None, keep their defaults."""
+    defaults = _find(name).defaults
+    for key, value in params.items():
+        if key not in defaults:
+            known = ", ".join(defaults) or "none"
+            raise ValueError(f"Activation {name!r} has no parameter {key!r}; its parameters: {known}")
+        if value is not None and not isinstance(value, (float, int, Real)):
+            raise TypeError(f"Parameter {key!r} of {name!r} must be a number, got {type(value).__name__}")
+        if value is not None and math.isnan(value):
+            raise ValueError(f"Parameter {key!r} of {name!r} must not be NaN")
+    given = {key: value for key, value in params.items() if value is not None}
+    return bind(name, tuple([float(given.get(key, default)) for key, default in defaults.items()]))
+
+
+def bind(name: str, values: tuple[float, ...]) -> Activation:
+    """The activation of this name, with every parameter given in order."""
+    definition = _find(name)
+    if definition.check is not None:
+        definition.check(*values)
+    variant = None if definition.variant is None else definition.variant(*values)
+    return Activation(definition if variant is None else variant, values)
+
+
+def resolve(spec: ActivationLike) -> Activation:
+    """The Activation that an `activation=` argument stands for."""
+    if isinstance(spec, Activation):
+        return spec
+    if spec is None or isinstance(spec, str):
+        return activation("linear" if spec is None else spec)
+    if type(spec) is nn.GELU and spec.approximate == "tanh":
+        return activation("gelu_tanh")
+    for definition in TABLE.values():
+        if type(spec) is definition.module:  # a subclass may compute anything
+            return activation(definition.name, **{key: getattr(spec, key) for key in definition.defaults})
+    raise TypeError(
+        "activation must be None, a name, an Activation or one of torch.nn's elementwise activation modules, "
+        f"got {type(spec).__name__}"
+    )
+
+
+def _find(name: str) -> Definition:
+    if not isinstance(name, str):
+        raise TypeError(f"An activation's name must be a string, got {type(name).__name__}")
+    if name not in TABLE:
+        nearest = difflib.get_close_matches(name.lower(), TABLE)
+        hint = f"Nearest names: {', '.join(nearest)}" if nearest else f"Known names: {', '.join(sorted(TABLE))}"
+        raise ValueError(f"Unknown fused activation {name!r}. {hint}")
+    return TABLE[name]

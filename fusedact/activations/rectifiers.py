@@ -1,0 +1,284 @@
+"""Rectifiers.
+
+Their derivatives select and never multiply by a mask, so an infinite `dy` at a dead unit gives 0. Every comparison is
+written so that NaN takes the branch that PyTorch gives it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusedact.activations.definition import declare
+from fusedact.triton_kernels.language import jit, libdevice, tl
+
+aten = torch.ops.aten
+
+SELU_SCALE = tl.constexpr(_SELU_SCALE := 1.0507009873554804934193349852946)
+SELU_SCALED_ALPHA = tl.constexpr(_SELU_SCALED_ALPHA := 1.7580993408473768599402175208123)
+
+
+@jit
+def _linear(z: tl.tensor) -> tl.tensor:
+    return z
+
+
+@jit
+def _linear_backward(dy: tl.tensor, _: tl.tensor) -> tl.tensor:
+    return dy
+
+
+declare(
+    "linear",
+    lambda z: z,
+    _linear,
+    _linear_backward,
+    lambda dy, _: dy,
+    saves="nothing",
+    inplace=lambda z: z,
+    module=nn.Identity,
+)
+
+
+@jit
+def _relu(z: tl.tensor) -> tl.tensor:
+    return tl.maximum(z, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@jit
+def _relu_backward(dy: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where(y <= 0, 0.0, dy)
+
+
+declare(
+    "relu",
+    torch.relu,
+    _relu,
+    _relu_backward,
+    lambda dy, y: aten.threshold_backward(dy, y, 0),
+    saves="output",
+    inplace=torch.relu_,
+    module=nn.ReLU,
+)
+
+
+@jit
+def _relu_squared(z: tl.tensor) -> tl.tensor:
+    return _relu(z) * _relu(z)
+
+
+@jit
+def _relu_squared_backward(dy: tl.tensor, z: tl.tensor) -> tl.tensor:
+    return tl.where(z <= 0, 0.0, 2.0 * z * dy)
+
+
+declare(
+    "relu_squared",
+    lambda z: z.relu().square(),
+    _relu_squared,
+    _relu_squared_backward,
+    lambda dy, z: aten.threshold_backward(2 * z * dy, z, 0),
+    inplace=lambda z: z.relu_().square_(),
+    inverse=torch.sqrt,
+)
+
+
+@jit
+def clamp(z: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    above = tl.maximum(z, low, propagate_nan=tl.PropagateNan.ALL)
+    return tl.minimum(above, high, propagate_nan=tl.PropagateNan.ALL)
+
+
+@jit
+def clamp_backward(dy: tl.tensor, z: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.where((z <= low) | (z >= high), 0.0, dy)
+
+
+def _check_bounds(low: float, high: float) -> None:
+    if low > high:
+        raise ValueError(f"The lower bound ({low}) must not exceed the upper bound ({high})")
+
+
+def _unclamp(y: Tensor, low: float, high: float) -> Tensor:
+    # A clamped output is the bound as its dtype rounds it, which can lie inside the true bounds.
+    return torch.where((y <= y.new_full((), low)) | (y >= y.new_full((), high)), math.inf, y)
+
+
+# For that reason these two save the input. torch.clamp is no reference: its gradient at the bounds varies by version.
+for name, bounds, module in [
+    ("clamp", {"min": -math.inf, "max": math.inf}, None),
+    ("hardtanh", {"min_val": -1.0, "max_val": 1.0}, nn.Hardtanh),
+]:
+    declare(
+        name,
+        F.hardtanh,
+        clamp,
+        clamp_backward,
+        aten.hardtanh_backward,
+        defaults=bounds,
+        inplace=F.hardtanh_,
+        inverse=_unclamp,
+        module=module,
+        check=_check_bounds,
+    )
+
+
+@jit
+def _relu6(z: tl.tensor) -> tl.tensor:
+    return clamp(z, 0.0, 6.0)
+
+
+@jit
+def _relu6_backward(dy: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return clamp_backward(dy, y, 0.0, 6.0)
+
+
+declare(
+    "relu6",
+    F.relu6,
+    _relu6,
+    _relu6_backward,
+    lambda dy, y: aten.hardtanh_backward(dy, y, 0, 6),
+    saves="output",
+    inplace=lambda z: F.hardtanh_(z, 0, 6),
+    module=nn.ReLU6,
+)
+
+
+@jit
+def _leaky(z: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    return tl.where(z > 0, z, z * slope)
+
+
+@jit
+def _leaky_backward(dy: tl.tensor, saved: tl.tensor, slope: tl.tensor) -> tl.tensor:
+    return tl.where(saved > 0, dy, dy * slope)
+
+
+def _declare_leaky(name: str, defaults: dict[str, float], module: type[nn.Module] | None) -> None:
+    from_output = declare(
+        name,
+        F.leaky_relu,
+        _leaky,
+        _leaky_backward,
+        lambda dy, saved, slope: aten.leaky_relu_backward(dy, saved, slope, False),
+        saves="output",
+        defaults=defaults,
+        inplace=F.leaky_relu_,
+        module=module,
+        variant=lambda slope: from_input if slope <= 0 else None,  # only a positive slope keeps the input's sign
+    )
+    from_input = replace(from_output, saves="input")
+
+
+_declare_leaky("leaky_relu", {"negative_slope": 0.01}, nn.LeakyReLU)
+_declare_leaky("leakyrelu", {"alpha": 0.2}, None)  # TensorFlow.js's spelling and default
+
+
+def _prelu(z: Tensor, slope: Tensor) -> Tensor:
+    slope = slope.to(z.dtype)
+    on_dim_1 = 2 <= z.dim() <= slope.dim() + 1 and slope.shape[1 - z.dim()] == slope.numel()
+    if on_dim_1 or slope.numel() == 1:  # one kernel, but it takes no other shapes
+        return F.prelu(z, slope.reshape(-1))
+    return torch.where(z > 0, z, z * slope)
+
+
+# The slope is a tensor, which the ops pass in the place of a parameter.
+declare(
+    "prelu",
+    _prelu,
+    _leaky,
+    _leaky_backward,
+    lambda dy, z, slope: torch.where(z > 0, dy, dy * slope.to(dy.dtype)),
+    module=nn.PReLU,
+)
+
+
+@jit
+def _elu(z: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.where(z > 0, z, alpha * libdevice.expm1(z))
+
+
+@jit
+def _elu_backward(dy: tl.tensor, y: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.where(y <= 0, dy * (y + alpha), dy)
+
+
+@jit
+def _elu_input_backward(dy: tl.tensor, z: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.where(z <= 0, dy * alpha * libdevice.exp(z), dy)
+
+
+_ELU = declare(
+    "elu",
+    F.elu,
+    _elu,
+    _elu_backward,
+    lambda dy, y, alpha: aten.elu_backward(dy, alpha, 1, 1, True, y),
+    saves="output",
+    defaults={"alpha": 1.0},
+    inplace=F.elu_,
+    module=nn.ELU,
+    variant=lambda alpha: _ELU_FROM_INPUT if alpha < 0 else None,  # a positive output can come from either side
+)
+_ELU_FROM_INPUT = replace(
+    _ELU,
+    backward=_elu_input_backward,
+    gradient=lambda dy, z, alpha: aten.elu_backward(dy, alpha, 1, 1, False, z),
+    saves="input",
+)
+
+
+@jit
+def _selu(z: tl.tensor) -> tl.tensor:
+    return tl.where(z > 0, SELU_SCALE * z, SELU_SCALED_ALPHA * libdevice.expm1(z))
+
+
+@jit
+def _selu_backward(dy: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return dy * tl.where(y <= 0, y + SELU_SCALED_ALPHA, SELU_SCALE)
+
+
+declare(
+    "selu",
+    torch.selu,
+    _selu,
+    _selu_backward,
+    lambda dy, y: aten.elu_backward(dy, _SELU_SCALED_ALPHA / _SELU_SCALE, _SELU_SCALE, 1, True, y),
+    saves="output",
+    inplace=torch.selu_,
+    module=nn.SELU,
+)
+
+
+@jit
+def _celu(z: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.where(z > 0, z, alpha * libdevice.expm1(z / alpha))
+
+
+@jit
+def _celu_backward(dy: tl.tensor, z: tl.tensor, alpha: tl.tensor) -> tl.tensor:
+    return tl.where(z <= 0, dy * libdevice.exp(z / alpha), dy)
+
+
+def _check_alpha(alpha: float) -> None:
+    if alpha == 0:
+        raise ValueError("celu divides by alpha, which must not be 0")
+
+
+declare(
+    "celu",
+    F.celu,
+    _celu,
+    _celu_backward,
+    lambda dy, z, alpha: aten.elu_backward(dy, 1, 1, 1 / alpha, False, z),
+    defaults={"alpha": 1.0},
+    inplace=F.celu_,
+    inverse=lambda y, alpha: torch.where(y > 0, y, alpha * (y / alpha).clamp(min=-1).log1p()),
+    module=nn.CELU,
+    check=_check_alpha,
+)

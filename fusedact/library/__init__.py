@@ -1,0 +1,1 @@
+"""Vendor kernels inside PyTorch: the only package that calls their private ops."""
