@@ -1,0 +1,84 @@
+"""What the Functions share: saving, and the choice between the fused backward and the differentiable one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedact.autograd.rules import is_plain
+from fusedact.ops.base import Problem
+from fusedact.policy.plan import Plan
+from fusedact.triton_kernels.launch import Gpu, KernelFailure
+
+
+class FusedFunction(torch.autograd.Function):
+    """`apply(plan, *tensors)` returns the op's result and then its hidden outputs.
+
+    Whatever forward computes for backward is an output, so that it has a history when backward is differentiated.
+    """
+
+    @staticmethod
+    def keep(problem: Problem, tensors: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        """The tensors that the needed gradients use, and None in the place of each of the others."""
+        raise NotImplementedError
+
+    @staticmethod
+    def gradients(
+        problem: Problem, route: str, gpu: Gpu | None, saved: Sequence[Any], grads: Sequence[Any]
+    ) -> Sequence[Any]:
+        """A gradient for each tensor. On the route "unfused" they are differentiable."""
+        raise NotImplementedError
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, *tensors: Any) -> tuple[Any, ...]:
+        outputs = plan.forward(*tensors)
+        ctx.plan = plan
+        ctx.set_materialize_grads(False)
+        saved = ctx._forward_cls.keep(plan.problem, tensors, outputs)
+        ctx.save_for_backward(_marker(), *saved)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        function, plan = ctx._forward_cls, ctx.plan
+        marker, *saved = ctx.saved_tensors
+        if marker.dtype != torch.uint8:
+            raise RuntimeError("A checkpointed fusedact call was recomputed on another route than its forward took")
+        if is_first_order(grads) and is_plain(grads[0]) and not torch._C._len_torch_dispatch_stack():
+            return None, *function.fused_gradients(plan, saved, grads)
+        return None, *function.differentiable_gradients(plan.problem, saved, grads)
+
+    @classmethod
+    def fused_gradients(cls, plan: Plan, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+        try:
+            return cls.gradients(plan.problem, plan.route, plan.gpu, saved, grads)
+        except KernelFailure as failure:
+            plan.give_up_triton(failure)
+            return cls.gradients(plan.problem, plan.route, plan.gpu, saved, grads)
+
+    @classmethod
+    def differentiable_gradients(cls, problem: Problem, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+        if all(grad is None for grad in grads):
+            return [None] * len(problem.layouts)
+        dy = problem.outputs[0].empty(problem.device).zero_() if grads[0] is None else grads[0]
+        return cls.gradients(problem, "unfused", None, saved, (dy, *grads[1:]))
+
+
+def is_first_order(grads: Sequence[Any]) -> bool:
+    """Whether this backward is at gradient depth 1: it records no graph, and is not part of a recorded one's."""
+    return not torch.is_grad_enabled() and grads[0] is not None and all(grad is None for grad in grads[1:])
+
+
+@cache
+def _marker() -> Tensor:
+    """An empty tensor, saved first, that plain PyTorch ops never save.
+
+    A checkpoint that is recomputed on the other side of `options` pairs the saved tensors of two different graphs. With
+    square shapes its own check would not notice, and the gradients would be wrong.
+    """
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=torch.uint8, device="cpu")

@@ -1,0 +1,190 @@
+"""The way from a call to its kernels: checked and planned once for each problem, then looked up."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_fp32_precision_getter,
+    _get_mkldnn_enabled,
+    _get_tracing_state,
+    _is_any_autocast_enabled,
+    _len_torch_dispatch_stack,
+)
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from fusedact.activations import Activation, ActivationLike, resolve
+from fusedact.autograd.registered import FUNCTIONS, allows_tf32
+from fusedact.autograd.rules import PLAIN_TYPES, is_plain
+from fusedact.ops.base import Op, Problem
+from fusedact.ops.epilogue import activate
+from fusedact.policy.decision import Decision, choose, refuse, unfused_because, unsupported
+from fusedact.policy.options import STATE, Call, log
+from fusedact.policy.plan import Plan
+from fusedact.triton_kernels.layout import VECTOR_BYTES, layout_of
+from fusedact.version import __version__
+
+MAX_PLANS = 2048
+
+Entry = tuple[Callable[..., Tensor], Callable[[], Call]]  # how to run a call, and how to describe it afterwards
+
+_entries: dict[tuple[Any, ...], Entry] = {}
+_lock = threading.Lock()
+
+
+def dispatch(op: Op, activation: ActivationLike, tensors: Sequence[Any]) -> Tensor:
+    if is_dynamo_compiling() or _len_torch_dispatch_stack():
+        return _traced(op, resolve(activation), tensors)
+    autocast = _is_any_autocast_enabled()
+    if autocast:
+        tensors = _autocast(op, tensors)
+    if activation is not None and type(activation) is not str:
+        activation = resolve(activation)
+
+    key = _key(op, activation, tensors, autocast)
+    entry = None if key is None else _entries.get(key)
+    if entry is None:
+        entry = _entry(op, resolve(activation), tensors)
+        if key is not None:
+            with _lock:
+                if len(_entries) >= MAX_PLANS:
+                    del _entries[next(iter(_entries))]
+                _entries[key] = entry
+    y = entry[0](*tensors)
+    if STATE.logs:
+        log(entry[1]())
+    return y
+
+
+def _key(op: Op, activation: ActivationLike, tensors: Sequence[Any], autocast: bool) -> tuple[Any, ...] | None:
+    """Everything that a plan depends on, or None for a call that cannot have one. This is most of a call's overhead."""
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _get_tracing_state():
+        return None
+    precision = _get_fp32_precision_getter("cuda", op.precision_flag)
+    key = [
+        op,
+        activation,
+        STATE.route,
+        STATE.fuse_training,
+        STATE.epoch,
+        torch.is_grad_enabled(),
+        autocast,
+        precision,
+        _get_mkldnn_enabled(),
+    ]
+    try:
+        for t in tensors:
+            if t is None:
+                key.append(None)
+            elif type(t) not in PLAIN_TYPES or t.is_neg():
+                return None
+            else:
+                key += t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % VECTOR_BYTES == 0
+    except RuntimeError:  # sparse and nested tensors have no strides or no shape
+        return None
+    return tuple(key)
+
+
+def _entry(op: Op, activation: Activation, tensors: Sequence[Any]) -> Entry:
+    op.check(activation, tensors)
+    needs_grad = _needs_grad(tensors)
+    problem: Problem | None = None
+    obstacle = _obstacle(activation, tensors, all(tensor is None or is_plain(tensor) for tensor in tensors))
+    if obstacle is None:
+        problem = op.problem(activation, tuple(map(layout_of, tensors)), needs_grad, tensors[0].device, allows_tf32(op))
+
+    refusal = refuse(int(any(needs_grad)), activation)
+    if refusal is not None:
+        decision = Decision("unfused", refusal)
+    elif problem is None:
+        decision = unfused_because(str(obstacle), STATE.route)
+    else:
+        decision = choose(problem, STATE.route)
+    if problem is None or not decision:
+        call = Call(op.name, activation.name, "unfused", decision.reason, problem)
+        return partial(op.reference, activation), lambda: call
+    plan = Plan(problem, decision, forced=STATE.route != "auto")
+    return runner(plan), lambda: plan.call
+
+
+def runner(plan: Plan) -> Callable[..., Tensor]:
+    """The plan as a function from the op's tensors to its result."""
+    run = partial(FUNCTIONS[plan.problem.op.name].apply, plan) if plan.problem.training else plan.forward
+    return lambda *tensors: run(*tensors)[0]
+
+
+def _traced(op: Op, activation: Activation, tensors: Sequence[Any]) -> Tensor:
+    """Under torch.compile or a dispatch mode: a registered op or the reference, whatever the sizes are."""
+    tensors = _autocast(op, tensors)
+    op.check(activation, tensors)
+    needs_grad = _needs_grad(tensors)
+    if _is_exporting() or refuse(int(any(needs_grad)), activation) is not None:
+        return op.reference(activation, *tensors)
+    types = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
+    plain = all([t is None or (type(t) in types and t.layout == torch.strided and not t.is_nested) for t in tensors])  # noqa: C419
+    obstacle = _obstacle(activation, tensors, plain)
+    if obstacle is not None:
+        unfused_because(obstacle, STATE.route)
+        return op.reference(activation, *tensors)
+    settings = op.geometry, activation.name, list(activation.values), __version__ + activation.definition.digest
+    return getattr(torch.ops.fusedact, op.name)(*tensors, *settings, STATE.route, needs_grad)[0]
+
+
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# torch 2.11's Dynamo reads is_exporting() as true under a plain compile. This is what assume_constant_result sets,
+# without its import of Dynamo.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _needs_grad(tensors: Sequence[Any]) -> list[bool]:
+    return [tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
+
+
+def _obstacle(activation: Activation, tensors: Sequence[Any], plain: bool) -> str | None:
+    """Why only plain PyTorch ops can run this call."""
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func transforms and forward-mode AD need plain PyTorch ops"
+    if torch.jit.is_tracing():
+        return "torch.jit.trace records only plain PyTorch ops"
+    if not plain:
+        return "tensor subclasses, sparse tensors and nested tensors need plain PyTorch ops"
+    input = tensors[0]
+    if any([tensor is not None and tensor.device != input.device for tensor in tensors]):  # noqa: C419
+        return "a scalar operand is on the CPU"
+    obstacle = unsupported(input.device, tensors)
+    if obstacle is None and _autocast_dtype(input) is not None and activation.name != "prelu":
+        probe = torch.empty(0, dtype=input.dtype, device=input.device)
+        if activate(activation, probe).dtype != input.dtype:
+            return f"autocast runs {activation.name} in another dtype"
+    return obstacle
+
+
+def _autocast_dtype(tensor: Any) -> torch.dtype | None:
+    if not isinstance(tensor, Tensor) or not torch.amp.is_autocast_available(tensor.device.type):
+        return None
+    return torch.get_autocast_dtype(tensor.device.type) if torch.is_autocast_enabled(tensor.device.type) else None
+
+
+def _autocast(op: Op, tensors: Sequence[Any]) -> Sequence[Any]:
+    """Cast the factors as autocast would. The residual stays as it is, and so does any other operand in float32."""
+    dtype = _autocast_dtype(tensors[0])
+    if dtype is None or not op.autocasts:
+        return tensors
+    cast = list(tensors)
+    for index, (name, tensor) in enumerate(zip(op.operands, tensors)):
+        eligible = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64
+        if eligible and name != "residual" and (index in op.factors or tensor.dtype != torch.float32):
+            cast[index] = tensor.to(dtype)
+    return cast

@@ -1,0 +1,32 @@
+"""cuBLASLt's own epilogues, where they compute what PyTorch's ops do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedact.activations import Activation
+
+
+def linear(device: torch.device, activation: Activation, bias: Any, residual: bool) -> Callable[..., Tensor] | None:
+    """A kernel of (input, weight, bias, residual), or None.
+
+    cuBLASLt's GELU is the tanh form. Its relu is left unused because nothing promises that it keeps NaN.
+    """
+    if residual:
+        return None
+    if activation.name == "linear":
+        return lambda input, weight, bias, _: F.linear(input, weight, bias)
+    on_nvidia = device.type == "cuda" and torch.version.hip is None
+    if activation.name != "gelu_tanh" or bias is None or not on_nvidia or not hasattr(torch, "_addmm_activation"):
+        return None
+
+    def run(input: Tensor, weight: Tensor, bias: Tensor, _: None) -> Tensor:
+        y = torch._addmm_activation(bias, input.reshape(-1, input.shape[-1]), weight.mT, use_gelu=True)
+        return y.view(*input.shape[:-1], weight.shape[0])
+
+    return run

@@ -1,0 +1,223 @@
+"""conv2d and depthwise_conv2d."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedact.activations import Activation
+from fusedact.library import onednn
+from fusedact.ops.base import Forward, Layouts, Problem
+from fusedact.ops.layer import INPUT, RESIDUAL, WEIGHT, Layer
+from fusedact.triton_kernels.convolution import Window, plan_convolution
+from fusedact.triton_kernels.depthwise import plan_depthwise, plan_input_gradient
+from fusedact.triton_kernels.depthwise_weight import plan_weight_gradient
+from fusedact.triton_kernels.launch import Gpu
+from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.stage import Epilogue, Kernel
+
+SAME = -1  # a padding that follows from the input's size
+
+_input_gradient, _weight_gradient = lru_cache(1024)(plan_input_gradient), lru_cache(1024)(plan_weight_gradient)
+
+
+@dataclass(frozen=True)
+class Conv2d(Layer):
+    name: ClassVar[str] = "conv2d"
+    precision_flag = "conv"
+
+    stride_h: int
+    stride_w: int
+    top: int
+    bottom: int
+    left: int
+    right: int
+    dilation_h: int
+    dilation_w: int
+    groups: int
+
+    @property
+    def geometry(self) -> list[int]:
+        return [*self.stride, self.top, self.bottom, self.left, self.right, *self.dilation, self.groups]
+
+    @property
+    def stride(self) -> tuple[int, int]:
+        return self.stride_h, self.stride_w
+
+    @property
+    def dilation(self) -> tuple[int, int]:
+        return self.dilation_h, self.dilation_w
+
+    def group_count(self, input: Sequence[int]) -> int:
+        return self.groups
+
+    def padding(self, input: Sequence[int], weight: Sequence[int]) -> list[tuple[int, int]]:
+        """The zeros before and after the height, then the width."""
+        if self.top != SAME:
+            return [(self.top, self.bottom), (self.left, self.right)]
+        padding = []
+        for size, taps, stride, dilation in zip(input[-2:], weight[2:], self.stride, self.dilation):
+            total = torch.sym_max((taps - 1) * dilation - (size - 1) % stride, 0)
+            padding.append((total // 2, total - total // 2))
+        return padding
+
+    def product_shape(self, input: Sequence[int], weight: Sequence[int]) -> tuple[int, ...]:
+        def mismatch(cause: str) -> ValueError:
+            return ValueError(f"{self.name}: input {tuple(input)} and weight {tuple(weight)} do not fit: {cause}")
+
+        if len(input) not in (3, 4) or len(weight) != 4:
+            raise mismatch("they must be ([batch,] channels, height, width) and (out, channels / groups, kh, kw)")
+        groups = self.group_count(input)
+        if min(*self.stride, *self.dilation, groups) < 1:
+            raise mismatch(f"stride {self.stride}, dilation {self.dilation} and groups {groups} must be positive")
+        if any([size == 0 for size in (*weight, *input[-2:])]):  # noqa: C419
+            raise mismatch("only the batch may be empty")
+        if weight[0] % groups != 0 or input[-3] % groups != 0:
+            raise mismatch(f"{groups} groups must divide {input[-3]} input and {weight[0]} output channels")
+        if input[-3] != weight[1] * groups:
+            raise mismatch(f"in {groups} groups the weight takes {weight[1] * groups} channels, not {input[-3]}")
+        padded = [size + before + after for size, (before, after) in zip(input[-2:], self.padding(input, weight))]
+        extent = [(taps - 1) * dilation + 1 for taps, dilation in zip(weight[2:], self.dilation)]
+        if extent[0] > padded[0] or extent[1] > padded[1]:
+            raise mismatch(f"the dilated kernel {tuple(extent)} is larger than the padded input {tuple(padded)}")
+        return (*input[:-3], weight[0], *[(n - k) // stride + 1 for n, k, stride in zip(padded, extent, self.stride)])
+
+    def product_layout(self, activation: Activation, layouts: Layouts, shape: Sequence[int]) -> Layout:
+        input = layouts[INPUT]
+        channels_last = _is_channels_last(input) or _is_channels_last(layouts[WEIGHT])
+        # Where both formats are the same memory, eager's pointwise ops give their result the contiguous strides.
+        pointwise = activation.name != "linear" or layouts[RESIDUAL] is not None
+        if not channels_last or (pointwise and (shape[-3] == 1 or shape[-2] * shape[-1] == 1)):
+            return Layout.dense(shape, input.dtype)
+        return Layout.dense(shape, input.dtype, (0, 2, 3, 1) if len(shape) == 4 else (1, 2, 0))
+
+    def _symmetric(self, input: Sequence[int], weight: Sequence[int]) -> tuple[list[int], list[int] | None]:
+        """The padding that a vendor's kernel can do, and F.pad's argument for the rest."""
+        (top, bottom), (left, right) = self.padding(input, weight)
+        if top == bottom and left == right:
+            return [top, left], None
+        rows, cols = min(top, bottom), min(left, right)
+        return [rows, cols], [left - cols, right - cols, top - rows, bottom - rows]
+
+    def product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        padding, rest = self._symmetric(input.shape, weight.shape)
+        padded = input if rest is None else F.pad(input, rest)
+        bias = None if bias is None else bias.reshape(-1)
+        return F.conv2d(padded, weight, bias, self.stride, padding, self.dilation, self.group_count(input.shape))
+
+    def per_channel(self, operand: Sequence[int], weight: Sequence[int]) -> bool:
+        return tuple(operand) == (weight[0], 1, 1)
+
+    def _is_depthwise(self, problem: Problem) -> bool:
+        return problem.layouts[WEIGHT].shape[1] == 1 and self.group_count(problem.layouts[INPUT].shape) > 1
+
+    def _window(self, problem: Problem) -> Window:
+        input, weight = problem.layouts[:2]
+        (top, _), (left, _) = self.padding(input.shape, weight.shape)
+        return Window(self.stride, (top, left), self.dilation)
+
+    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, choice: int) -> Kernel:
+        input, weight = problem.layouts[:2]
+        if self._is_depthwise(problem):
+            return plan_depthwise(input, weight, self._window(problem), epilogue)
+        groups = self.group_count(input.shape)
+        return plan_convolution(input, weight, self._window(problem), groups, epilogue, gpu, problem.tf32, choice)
+
+    def vendor(self, problem: Problem, activation: Activation, residual: bool) -> Forward | None:
+        input, weight = problem.layouts[:2]
+        padding, rest = self._symmetric(input.shape, weight.shape)
+        if problem.device.type != "cpu" or rest is not None or len(input.shape) != 4 or input.numel == 0:
+            return None
+        geometry = padding, self.stride, self.dilation, self.group_count(input.shape)
+        kernel = onednn.convolution(problem.dtype, geometry, activation, residual)
+        return Forward(kernel, "oneDNN") if kernel and _is_channels_last(problem.outputs[0]) else None
+
+    def gradients(self, problem: Problem, route: str, dz: Tensor, input: Any, weight: Any) -> tuple[Any, Any]:
+        x, w = problem.layouts[:2]
+        if route == "triton" and self._is_depthwise(problem) and dz.numel():
+            window, d = self._window(problem), Layout.of(dz)
+            return (
+                None if weight is None else _input_gradient(d, Layout.of(weight), window, x.like())(dz, weight),
+                None if input is None else _weight_gradient(d, Layout.of(input), window, w.like())(dz, input),
+            )
+
+        wanted = [weight is not None, input is not None, False]
+        if not any(wanted):
+            return None, None
+        # Of a factor that was not saved, PyTorch reads only the shape and memory format.
+        input = x.like().empty(dz.device) if input is None else input
+        weight = w.like().empty(dz.device) if weight is None else weight
+        padding, rest = self._symmetric(x.shape, w.shape)
+        input = input if rest is None else F.pad(input, rest)
+        if len(x.shape) == 3:
+            dz, input = dz[None], input[None]
+        geometry = self.stride, padding, self.dilation, False, [0, 0], self.group_count(x.shape)
+        d_input, d_weight, _ = torch.ops.aten.convolution_backward(dz, input, weight, None, *geometry, wanted)
+        if wanted[0]:
+            d_input = d_input if rest is None else F.pad(d_input, [-zeros for zeros in rest])
+            d_input = d_input[0] if len(x.shape) == 3 else d_input
+        return d_input if wanted[0] else None, d_weight if wanted[1] else None
+
+    def arithmetic(self, problem: Problem) -> tuple[str, float]:
+        weight = problem.layouts[WEIGHT].shape
+        kind = "1x1 convolution" if weight[2:] == (1, 1) and self.groups == 1 else "convolution"
+        return "depthwise" if self._is_depthwise(problem) else kind, math.prod(weight[1:])
+
+
+@dataclass(frozen=True)
+class DepthwiseConv2d(Conv2d):
+    name = "depthwise_conv2d"
+
+    def group_count(self, input: Sequence[int]) -> int:
+        return input[-3]
+
+
+def geometry(stride: Any, padding: Any, dilation: Any, groups: Any) -> list[int]:
+    """Conv2d's fields, from the arguments of `conv2d`."""
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise ValueError(f"padding must be 'same', 'valid' or numbers, got {padding!r}")
+        sides = [SAME if padding == "same" else 0] * 4
+    else:
+        sides = [_integer("padding", side) for axis in _pair("padding", padding) for side in _pair("padding", axis)]
+        if min(sides) < 0:
+            raise ValueError(f"padding must not be negative, got {padding}")
+    strides = [_integer("stride", value) for value in _pair("stride", stride)]
+    dilations = [_integer("dilation", value) for value in _pair("dilation", dilation)]
+    return [*strides, *sides, *dilations, _integer("groups", groups)]
+
+
+def _pair(name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, (tuple, list)):
+        return value, value
+    if len(value) not in (1, 2):
+        raise ValueError(f"{name} must be one value or two, got {value}")
+    return value[0], value[-1]
+
+
+def _integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be made of integers, got {value!r}")
+    return int(value)
+
+
+def _is_channels_last(layout: Layout) -> bool:
+    """Whether PyTorch would pick channels_last for a result: the strides grow in the order C, W, H, N."""
+    if len(layout.shape) != 4 or layout.strides[1] == 0 or layout.numel == 0:
+        return False
+    reach = layout.strides[1]
+    for dim in (1, 3, 2, 0):
+        ambiguous = dim == 0 and reach == layout.strides[1]  # (N, 1, 1, 1), which counts as contiguous
+        if layout.strides[dim] < reach or ambiguous:
+            return False
+        reach = layout.strides[dim] * layout.shape[dim]
+    return True

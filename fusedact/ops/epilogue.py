@@ -1,0 +1,41 @@
+"""An activation as a step of PyTorch code, and as the epilogue of a kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedact.activations import Activation, resolve
+from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.stage import Epilogue
+
+LINEAR = resolve(None)
+
+
+def parameters(activation: Activation, slope: Tensor | None) -> tuple[Any, ...]:
+    return activation.values if slope is None else (slope,)
+
+
+def activate(activation: Activation, z: Tensor, slope: Tensor | None = None, *, inplace: bool = False) -> Tensor:
+    """`inplace` allows overwriting `z`."""
+    definition = activation.definition
+    formula = definition.inplace if inplace and definition.inplace is not None else definition.reference
+    return formula(z, *parameters(activation, slope))
+
+
+def kernel_epilogue(
+    run: Any,
+    activation: Activation,
+    output: Layout,
+    dtypes: tuple[torch.dtype | None, ...],
+    operands: tuple[Layout | None, ...],
+    sums: tuple[Layout | None, ...] = (),
+    recompute: bool = False,
+) -> Epilogue:
+    definition = activation.definition
+    forward, backward = definition.forward, definition.backward
+    if definition.fast is not None and output.dtype != torch.float32:
+        forward, backward = definition.fast
+    return Epilogue(output, dtypes, run, operands, sums, forward, backward, activation.values, recompute)

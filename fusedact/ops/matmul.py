@@ -1,0 +1,146 @@
+"""matmul and linear."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedact.activations import Activation
+from fusedact.library import cublas, onednn
+from fusedact.ops.base import Forward, Problem
+from fusedact.ops.layer import BIAS, INPUT, WEIGHT, Layer
+from fusedact.triton_kernels.launch import Gpu
+from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.matmul_plan import plan_matmul
+from fusedact.triton_kernels.stage import Epilogue, Kernel
+
+
+class Matmul(Layer):
+    name: ClassVar[str] = "matmul"
+    operands: ClassVar[tuple[str, ...]] = ("input", "other", *Layer.operands[2:])
+
+    def right(self, weight: Layout) -> Layout:
+        """The weight's layout as the right factor, (..., K, N)."""
+        return weight
+
+    def rows(self, weight: Tensor) -> Tensor:
+        """A weight matrix as (N, K)."""
+        return weight.mT
+
+    def product_shape(self, input: Sequence[int], weight: Sequence[int]) -> tuple[int, ...]:
+        def mismatch(cause: str) -> ValueError:
+            return ValueError(f"matmul: cannot multiply input {tuple(input)} by other {tuple(weight)}: {cause}")
+
+        if len(input) == 0 or len(weight) == 0:
+            raise mismatch("both need at least one dimension")
+        if input[-1] != weight[-2 if len(weight) > 1 else 0]:
+            raise mismatch("the inner sizes differ")
+        rank = max(len(input), len(weight), 2) - 2
+        left, right = [(1,) * (rank - len(shape[:-2])) + tuple(shape[:-2]) for shape in (input, weight)]
+        if any([a != 1 and b != 1 and a != b for a, b in zip(left, right)]):  # noqa: C419
+            raise mismatch("the batch dimensions do not broadcast")
+        batch = [b if a == 1 else a for a, b in zip(left, right)]
+        return (*batch, *input[-2:-1], *weight[1:][-1:])
+
+    def product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return torch.matmul(input, weight) if bias is None else F.linear(input, weight.mT, bias)
+
+    def per_channel(self, operand: Sequence[int], weight: Sequence[int]) -> bool:
+        return len(weight) == 2 and len(operand) == 1 and operand[0] == weight[1]
+
+    def scaled(self, weight: Tensor, scale: Tensor) -> Tensor:
+        return self.rows(super().scaled(self.rows(weight), scale))
+
+    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, choice: int) -> Kernel:
+        a, b = problem.layouts[INPUT], self.right(problem.layouts[WEIGHT])
+        col_dims = None if len(b.shape) > 1 else ()
+        if len(a.shape) > 1 and len(b.shape) > 1:
+            b = b.permute(*range(len(b.shape) - 2), None, -2, -1)  # the same for every row of a
+        return plan_matmul(a, [b], epilogue, gpu, tf32=problem.tf32, col_dims=col_dims, choice=choice)
+
+    def vendor(self, problem: Problem, activation: Activation, residual: bool) -> Forward | None:
+        input, weight = problem.layouts[INPUT], self.right(problem.layouts[WEIGHT])
+        if len(weight.shape) != 2 or input.numel == 0:
+            return None
+        if problem.device.type == "cpu":
+            sizes = math.prod(input.shape[:-1]), weight.shape[1], weight.shape[0]
+            kernel, vendor = onednn.linear(problem.dtype, *sizes, activation, residual), "oneDNN"
+        else:
+            kernel, vendor = cublas.linear(problem.device, activation, problem.layouts[BIAS], residual), "cuBLASLt"
+        if kernel is None:
+            return None
+        return Forward(lambda input, weight, *rest: kernel(input, self.rows(weight), *rest), vendor)
+
+    def gradients(self, problem: Problem, route: str, dz: Tensor, input: Any, weight: Any) -> tuple[Any, Any]:
+        a, b = problem.layouts[:2]
+        if len(b.shape) == 2:
+            d_input = None if weight is None else input_gradient(route, dz, self.rows(weight))
+            row_major = self.right(b).strides[0] == 1
+            return d_input, None if input is None else self.rows(weight_gradient(route, dz, input, row_major))
+
+        # Vectors become matrices, and each gradient is summed over the batch dimensions that its factor lacks.
+        a_shape, b_shape = (
+            a.shape if len(a.shape) > 1 else (1, *a.shape),
+            b.shape if len(b.shape) > 1 else (*b.shape, 1),
+        )
+        dz = dz if len(b.shape) > 1 else dz.unsqueeze(-1)
+        dz = dz if len(a.shape) > 1 else dz.unsqueeze(-2)
+        return (
+            None if weight is None else (dz @ weight.reshape(b_shape).mT).sum_to_size(a_shape).reshape(a.shape),
+            None if input is None else (input.reshape(a_shape).mT @ dz).sum_to_size(b_shape).reshape(b.shape),
+        )
+
+    def arithmetic(self, problem: Problem) -> tuple[str, float]:
+        return "matmul", problem.layouts[INPUT].shape[-1]
+
+
+class Linear(Matmul):
+    name = "linear"
+    operands = Layer.operands
+
+    def right(self, weight: Layout) -> Layout:
+        return weight.permute(*reversed(range(len(weight.shape))))
+
+    def rows(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def product_shape(self, input: Sequence[int], weight: Sequence[int]) -> tuple[int, ...]:
+        if len(input) == 0 or len(weight) not in (1, 2) or input[-1] != weight[-1]:
+            raise ValueError(
+                f"linear: input {tuple(input)} and weight {tuple(weight)} do not fit: "
+                "they must be (..., in_features) and (out_features, in_features)"
+            )
+        return (*input[:-1], *weight[:-1])
+
+    def product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(input, weight, bias)
+
+    def per_channel(self, operand: Sequence[int], weight: Sequence[int]) -> bool:
+        return len(weight) == 2 and len(operand) == 1 and operand[0] == weight[0]
+
+
+def input_gradient(route: str, dz: Tensor, weight: Tensor) -> Tensor:
+    """For a weight of (N, K)."""
+    return _mm(route, _matrix(dz), weight).reshape(*dz.shape[:-1], weight.shape[1])
+
+
+def weight_gradient(route: str, dz: Tensor, input: Tensor, row_major: bool) -> Tensor:
+    """(N, K), laid out like the weight, so that autograd need not copy it."""
+    dz, input = _matrix(dz), _matrix(input)
+    return _mm(route, dz.mT, input) if row_major else _mm(route, input.mT, dz).mT
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _mm(route: str, a: Tensor, b: Tensor) -> Tensor:
+    return onednn.mm(a, b) if route == "library" and a.is_cpu else torch.mm(a, b)
+
+
+MATMUL, LINEAR_OP = Matmul(), Linear()

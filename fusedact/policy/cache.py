@@ -1,0 +1,2 @@
+def lookup(problem):
+    return None

@@ -1,0 +1,2 @@
+def fastest(problem, gpu):
+    return ("triton" if gpu else "library"), "model"

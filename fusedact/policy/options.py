@@ -1,0 +1,83 @@
+"""The process-wide settings, and the log of calls."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fusedact.ops.base import Problem
+
+ROUTES = ("triton", "library", "unfused")
+
+
+class Call(NamedTuple):
+    """One forward call. `problem` is None where the tensors were not plain ones."""
+
+    op: str
+    activation: str
+    route: str
+    reason: str
+    problem: Problem | None
+
+
+class _State:
+    """Plain attributes, like torch.backends' flags, because Dynamo can guard on those.
+
+    A ContextVar would break the graph, and a threading.local would go stale in it.
+    """
+
+    def __init__(self) -> None:
+        self.route = os.environ.get("FUSEDACT_ROUTE") or "auto"
+        self.fuse_training = True
+        self.epoch = 0  # plans of an earlier epoch no longer hold: the tuning cache or a stand-in card has changed
+        self.logs: dict[int, list[Call]] = {}
+
+
+STATE = _State()
+
+
+def check_route(route: str, source: str) -> None:
+    if route != "auto" and route not in ROUTES:
+        error = ValueError if isinstance(route, str) else TypeError
+        raise error(f"{source} must be 'auto', 'triton', 'library' or 'unfused', got {route!r}")
+
+
+@contextmanager
+def options(route: str | None = None, fuse_training: bool | None = None) -> Iterator[None]:
+    """Change settings for the whole process, until the block ends. None keeps the current value.
+
+    `route` is "auto", or forces "triton", "library" or "unfused". With `fuse_training=False`, a call that needs
+    gradients is fused only if its activation is "linear", as in TensorFlow.js.
+    """
+    if route is not None:
+        check_route(route, "route")
+    if fuse_training is not None and not isinstance(fuse_training, bool):
+        raise TypeError(f"fuse_training must be True, False or None, got {fuse_training!r}")
+    before = STATE.route, STATE.fuse_training
+    STATE.route = before[0] if route is None else route
+    STATE.fuse_training = before[1] if fuse_training is None else fuse_training
+    try:
+        yield
+    finally:
+        if route is not None:
+            STATE.route = before[0]
+        if fuse_training is not None:
+            STATE.fuse_training = before[1]
+
+
+@contextmanager
+def record() -> Iterator[list[Call]]:
+    """Collect every forward call that any thread makes until the block ends."""
+    calls: list[Call] = []
+    STATE.logs[id(calls)] = calls
+    try:
+        yield calls
+    finally:
+        del STATE.logs[id(calls)]
+
+
+def log(call: Call) -> None:
+    for calls in list(STATE.logs.values()):
+        calls.append(call)

@@ -1,0 +1,181 @@
+"""Depthwise convolution and its input's gradient, computed directly: there is too little arithmetic for tensor cores.
+
+A program computes a strip of output rows, and loads each input row once for all the rows of the strip that it reaches.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fusedact.triton_kernels.epilogue import Program
+from fusedact.triton_kernels.language import jit, tl
+from fusedact.triton_kernels.launch import Launch, cdiv
+from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.stage import Epilogue, Kernel, Prepared, Stage
+from fusedact.triton_kernels.tile import Tile, multiple
+from fusedact.triton_kernels.tiling import STRIP, depthwise_tile
+from fusedact.triton_kernels.window import Image, Window, gather, image_of, is_channels_last, output_dims
+
+
+class Stencil(NamedTuple):
+    """Which inputs make a strip. Forward and the input's gradient differ only in this."""
+
+    advance: int  # input rows from one strip to the next
+    terms: Sequence[Sequence[int | None]]  # [row of the strip][filter row]: the input row, from the strip's start
+    columns: tuple[int, int, int, int]  # a, b, c, d: output column x and filter column t read (a x + b t + c) / d
+    fan_out: int  # output channels that read one input channel
+    fan_in: int  # input channels that one output channel sums
+
+
+@jit
+def depthwise_kernel(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    operands: tl.tuple,
+    sums: tl.tuple,
+    program: Program,
+    image: Image,
+    weight_strides: tl.tuple,
+    shape: tl.tuple,
+    UNIT: tl.constexpr,
+    FILTER_H: tl.constexpr,
+    FILTER_W: tl.constexpr,
+    ADVANCE: tl.constexpr,
+    ROWS: tl.constexpr,
+    TERMS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FAN_OUT: tl.constexpr,
+    FAN_IN: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    UNROLL: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """A tile's columns are the contiguous axis, channels or width. Its rows run over the batch, strips and the other."""
+    batch, channels, height, width = shape
+    strips = tl.cdiv(height, len(TERMS))
+    if CHANNELS_LAST:
+        across, N = width, multiple(channels, UNIT)
+    else:
+        across, N = channels, multiple(width, UNIT)
+    pid = tl.program_id(0).to(INDEX)
+    pid_m, pid_n = pid // tl.cdiv(N, BLOCK_N), pid % tl.cdiv(N, BLOCK_N)
+    offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
+    n = offs_m // (strips * across)
+    mask_m, mask_n = n < batch, offs_n < N
+    if CHANNELS_LAST:
+        strip, x = offs_m // width % strips, offs_m % width
+        channel, channel_mask, col = offs_n[None, :], mask_n[None, :], x[:, None]
+        first_row, row_step = (n * height + strip * len(TERMS)) * width + x, width
+    else:
+        strip, c = offs_m % strips, offs_m // strips % channels
+        channel, channel_mask, col = c[:, None], mask_m[:, None], offs_n[None, :]
+        first_row, row_step = (n * channels + c) * height + strip * len(TERMS), 1
+
+    accs = ()
+    for _ in tl.static_range(len(TERMS)):
+        accs = accs + (tl.zeros((BLOCK_M, BLOCK_N), tl.float32),)
+    for step in tl.range(FAN_IN * FILTER_W, loop_unroll_factor=UNROLL):
+        tap = step % FILTER_W
+        source = channel
+        if FAN_IN > 1:
+            source = channel * FAN_IN + step // FILTER_W
+        source_col = col * COLUMNS[0] + tap * COLUMNS[1] + COLUMNS[2]
+        mask = mask_m[:, None] & mask_n[None, :] & (source_col % COLUMNS[3] == 0)
+        w_ptr = inputs[1] + source * weight_strides[0] + tap * multiple(weight_strides[2], weight_strides[3])
+        weights, pixels = (), ()
+        for i in tl.static_range(FILTER_H):
+            weight = tl.load(w_ptr + i * multiple(weight_strides[1], weight_strides[3]), channel_mask)
+            weights = weights + (weight.to(tl.float32),)
+        for i in tl.static_range(len(ROWS)):
+            row = strip[:, None] * ADVANCE + ROWS[i]
+            pixel = gather(inputs[0], image, n[:, None], source // FAN_OUT, row, source_col // COLUMNS[3], mask)
+            pixels = pixels + (pixel.to(tl.float32),)
+        updated = ()
+        for i in tl.static_range(len(TERMS)):
+            acc = accs[i]
+            for j in tl.static_range(FILTER_H):
+                if TERMS[i][j] >= 0:
+                    acc += pixels[TERMS[i][j]] * weights[j]
+            updated = updated + (acc,)
+        accs = updated
+
+    for i in tl.static_range(len(TERMS)):
+        tile = Tile(
+            first_row + i * row_step, offs_n, mask_m & (strip * len(TERMS) + i < height), mask_n, pid_m, pid_n, ()
+        )
+        program.run((accs[i],), tile, outputs, operands, sums, program)
+
+
+def plan_depthwise(input: Layout, weight: Layout, window: Window, epilogue: Epilogue) -> Kernel:
+    (stride_h, stride_w), (top, left), (dilation_h, dilation_w) = window
+    terms = [[i * stride_h + tap * dilation_h - top for tap in range(weight.shape[2])] for i in range(STRIP)]
+    multiplier = weight.shape[0] // input.shape[-3]
+    return _plan(
+        input, weight, Stencil(STRIP * stride_h, terms, (stride_w, dilation_w, -left, 1), multiplier, 1), epilogue
+    )
+
+
+def plan_input_gradient(
+    dz: Layout, weight: Layout, window: Window, d_input: Layout
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """A gather from dz, where a scatter would need atomics."""
+    (stride_h, stride_w), (top, left), (dilation_h, dilation_w) = window
+    advance = max(1, STRIP // stride_h)
+    reach = [[i + top - tap * dilation_h for tap in range(weight.shape[2])] for i in range(advance * stride_h)]
+    terms = [[None if row % stride_h else row // stride_h for row in rows] for rows in reach]
+    multiplier = weight.shape[0] // d_input.shape[-3]
+    kernel = _plan(
+        dz, weight, Stencil(advance, terms, (1, -dilation_w, left, stride_w), 1, multiplier), Epilogue.plain(d_input)
+    )
+    return lambda dz, weight: kernel((dz, weight), (None,) * 4)[0]
+
+
+def _plan(input: Layout, weight: Layout, stencil: Stencil, epilogue: Epilogue) -> Kernel:
+    output = epilogue.output
+    batch_dims, c, h, w = output_dims(output)
+    batch, channels, height, width = shape = (1, *output.shape)[-4:]
+    channels_last = is_channels_last(output)
+    # Where they lie, a thread's filters take four times as many loads as its pixels. A large layer repays a tiny copy.
+    repacks = channels_last and output.numel >= 2**20 and weight.strides[0] != 1
+    weight = Layout.dense(weight.shape, weight.dtype, (1, 2, 3, 0)) if repacks else weight
+    N, across = (channels, width) if channels_last else (width, channels)
+    M = batch * cdiv(height, len(stencil.terms)) * across
+    vectorized = (
+        channels_last and is_channels_last(input) and input.vectorizes and stencil.fan_in * stencil.fan_out == 1
+    )
+    block_m, block_n = depthwise_tile(M, N, input.vector(N) if vectorized else 2, len(stencil.terms))
+    rows = sorted({row for terms in stencil.terms for row in terms if row is not None})
+    stage = Stage(epilogue, [*batch_dims, h, w], [c]) if channels_last else Stage(epilogue, [*batch_dims, c, h], [w])
+    launch = Launch(
+        depthwise_kernel,
+        (cdiv(M, block_m) * cdiv(N, block_n),),
+        stage.program,
+        image_of(input),
+        (weight.strides[0], *weight.strides[2:], tl.constexpr(weight.vector(*weight.strides[2:]))),
+        shape,
+        UNIT=math.gcd(N, 8),
+        FILTER_H=weight.shape[2],
+        FILTER_W=weight.shape[3],
+        ADVANCE=stencil.advance,
+        ROWS=tuple(rows),
+        TERMS=tuple(tuple(-1 if row is None else rows.index(row) for row in terms) for terms in stencil.terms),
+        COLUMNS=stencil.columns,
+        FAN_OUT=stencil.fan_out,
+        FAN_IN=stencil.fan_in,
+        CHANNELS_LAST=channels_last,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        UNROLL=weight.shape[3] if len(rows) * weight.shape[3] <= 18 else 1,
+        INDEX=epilogue.index_type(input, weight),
+        num_warps=4,
+        num_stages=1,
+    )
+    stage.bind(f"depthwise kernel, tiles of {block_m}x{block_n}", launch)
+    return Prepared(stage, lambda x, w: (x, weight.empty(w.device).copy_(w))) if repacks else stage

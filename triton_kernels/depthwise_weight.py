@@ -1,0 +1,112 @@
+"""The gradient of a depthwise convolution's filters, summed in a fixed order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fusedact.triton_kernels.language import jit, tl
+from fusedact.triton_kernels.launch import Launch, cdiv, index_type
+from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.tile import multiple
+from fusedact.triton_kernels.tiling import depthwise_tile
+from fusedact.triton_kernels.window import Image, Window, along, gather, image_of, is_channels_last
+
+MOST_TAPS = 9  # for one program: each has an accumulator of its own
+PROGRAMS = 1024  # enough to fill any card. It is fixed, so that the sums have the same order on all of them
+
+
+@jit
+def depthwise_weight_kernel(
+    dz_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    dz_image: Image,
+    x_image: Image,
+    pixels: tl.tensor,
+    channels: tl.tensor,
+    steps: tl.tensor,
+    UNIT: tl.constexpr,
+    FILTER: tl.constexpr,
+    WINDOW: tl.constexpr,
+    MULTIPLIER: tl.constexpr,
+    TAPS: tl.constexpr,
+    PIXEL_AXIS: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> None:
+    """A program sums `steps` blocks of pixels, for a block of channels and TAPS of the filter's taps."""
+    AREA: tl.constexpr = FILTER[0] * FILTER[1]
+    pid, tap_groups, channel_blocks = tl.program_id(0).to(INDEX), tl.cdiv(AREA, TAPS), tl.cdiv(channels, BLOCK_C)
+    first_tap, chunk = pid % tap_groups * TAPS, pid // tap_groups // channel_blocks
+    offs_c = pid // tap_groups % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C)
+    mask_c = offs_c < multiple(channels, UNIT)
+    channel = along(offs_c, 1 - PIXEL_AXIS)
+
+    accs = ()
+    for _ in tl.static_range(TAPS):
+        accs = accs + ((along(tl.zeros((BLOCK_P,), tl.float32), PIXEL_AXIS) + tl.zeros(channel.shape, tl.float32)),)
+    for step in range(steps):
+        offs_p = along((chunk * steps + step) * BLOCK_P + tl.arange(0, BLOCK_P), PIXEL_AXIS)
+        mask = (offs_p < pixels) & along(mask_c, 1 - PIXEL_AXIS)
+        line, col = offs_p // dz_image.width, offs_p % dz_image.width
+        n, row = line // dz_image.height, line % dz_image.height
+        dz = gather(dz_ptr, dz_image, n, channel, row, col, mask).to(tl.float32)
+        updated = ()
+        for i in tl.static_range(TAPS):
+            x_row = row * WINDOW[0][0] + (first_tap + i) // FILTER[1] * WINDOW[2][0] - WINDOW[1][0]
+            x_col = col * WINDOW[0][1] + (first_tap + i) % FILTER[1] * WINDOW[2][1] - WINDOW[1][1]
+            x = gather(x_ptr, x_image, n, channel // MULTIPLIER, x_row, x_col, mask)
+            updated = updated + (accs[i] + dz * x.to(tl.float32),)
+        accs = updated
+
+    for i in tl.static_range(TAPS):
+        target = partials_ptr + (chunk * channels + offs_c) * AREA + first_tap + i
+        tl.store(target, tl.sum(accs[i], PIXEL_AXIS), mask_c & (first_tap + i < AREA))
+
+
+def plan_weight_gradient(
+    dz: Layout, input: Layout, window: Window, weight: Layout
+) -> Callable[[Tensor, Tensor], Tensor]:
+    channels, _, height, width = weight.shape
+    pixels, multiplier, channels_last = dz.numel // channels, channels // input.shape[-3], is_channels_last(dz)
+    if channels_last:
+        vectorized = is_channels_last(input) and input.vectorizes and multiplier == 1
+        block_p, block_c = depthwise_tile(pixels, channels, dz.vector(channels) if vectorized else 2)
+    else:
+        block_c, block_p = depthwise_tile(channels, pixels, 2)
+    tap_groups = cdiv(height * width, MOST_TAPS)
+    per_chunk = tap_groups * cdiv(channels, block_c)
+    steps = max(8, cdiv(cdiv(pixels, block_p) * per_chunk, PROGRAMS))  # fewer would not repay the final sums
+    partials = Layout.dense((cdiv(pixels, steps * block_p), *weight.shape), torch.float32)
+    launch = Launch(
+        depthwise_weight_kernel,
+        (partials.shape[0] * per_chunk,),
+        image_of(dz),
+        image_of(input),
+        pixels,
+        channels,
+        min(steps, cdiv(pixels, block_p)),
+        UNIT=math.gcd(channels, 8),
+        FILTER=(height, width),
+        WINDOW=tuple(window),
+        MULTIPLIER=multiplier,
+        TAPS=cdiv(height * width, tap_groups),
+        PIXEL_AXIS=0 if channels_last else 1,
+        BLOCK_P=block_p,
+        BLOCK_C=block_c,
+        INDEX=index_type(dz.span, 2 * dz.numel, input.span, partials.numel),
+        num_warps=4,
+        num_stages=1,
+    )
+
+    def run(dz: Tensor, input: Tensor) -> Tensor:
+        sums = partials.empty(dz.device)
+        launch(dz.device, dz, input, sums)
+        return sums.sum(0).to(weight.dtype)
+
+    return run

@@ -1,0 +1,77 @@
+"""A kernel launch whose every argument but the tensors is settled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from fusedact.triton_kernels.language import tl
+
+
+class Gpu(NamedTuple):
+    """What the tile rules need to know about a card."""
+
+    vendor: str  # "nvidia" or "amd"
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one block can have
+
+    @property
+    def has_tma(self) -> bool:
+        # Elsewhere descriptors still compile, but to scalar loads that spill.
+        return self.vendor == "nvidia" and self.capability >= 90
+
+
+class KernelFailure(RuntimeError):
+    """Triton could not compile or start a kernel."""
+
+
+class Launch:
+    """`launch(device, *tensors)` runs `kernel[grid](*tensors, *arguments, **constants)`.
+
+    The first call goes through Triton's JIT. Later ones call the compiled kernel directly, at about half the host time,
+    which is sound because a plan is only ever run on tensors of the layouts that it was made for.
+    """
+
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        self.kernel, self.grid = kernel, (*grid, 1, 1)[:3]
+        named = [constants.pop(name) for name in kernel.arg_names if name in constants]
+        self.arguments, self.options = (*arguments, *named), constants
+        self._compiled: Callable[..., None] | None = None
+
+    def __call__(self, device: torch.device, *tensors: Any) -> None:
+        if device.index is not None and device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(device, *tensors)
+        if self._compiled is not None:
+            return self._compiled(*tensors, *self.arguments)
+        try:
+            compiled = self.kernel[self.grid](*tensors, *self.arguments, **self.options)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a missing C compiler, a full disk and a failed pass each have their own type
+            raise KernelFailure(f"Triton could not run {self.kernel.__name__}: {_root_cause(error)}") from error
+        if compiled is not None:  # the interpreter compiles nothing
+            self._compiled = compiled[self.grid]
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {error}"
+
+
+def cdiv(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_of_two(count: int, low: int, high: int) -> int:
+    """The smallest power of two that holds `count`, within low..high."""
+    return max(low, min(high, 1 << (count - 1).bit_length()))
+
+
+def index_type(*extents: int) -> Any:
+    """The integer type for offsets up to `extents`, with room for the masked lanes of a last tile."""
+    return tl.int32 if max(extents) < 2**31 - 2**16 else tl.int64

@@ -1,0 +1,148 @@
+"""The host's side of an epilogue: what it reads, what it writes, and the tensors to allocate for that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fusedact.triton_kernels.epilogue import Program, Reduction, layer_forward
+from fusedact.triton_kernels.language import jit, tl
+from fusedact.triton_kernels.launch import index_type
+from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.tile import view_of
+from fusedact.triton_kernels.tiling import Footprint
+
+Tensors = Sequence[Tensor | None]
+
+
+@jit
+def _identity(z: tl.tensor) -> tl.tensor:
+    return z
+
+
+class Epilogue(NamedTuple):
+    """One of epilogue.py's functions, and its tensors' layouts. The defaults store the product as it is."""
+
+    output: Layout  # the shape and strides of every output
+    dtypes: tuple[torch.dtype | None, ...]  # of the three outputs; None for one that is not needed
+    run: Any = layer_forward
+    operands: tuple[Layout | None, ...] = (None,) * 4
+    sums: tuple[Layout | None, ...] = ()  # the shape and dtype that each is summed to
+    forward: Any = _identity
+    backward: Any = None
+    params: tuple[float, ...] = ()
+    recompute: bool = False
+
+    @staticmethod
+    def plain(output: Layout) -> Epilogue:
+        return Epilogue(output, (output.dtype, None, None))
+
+    @property
+    def broadcast(self) -> list[Layout]:
+        """The output, operands and sums, each with the output's shape."""
+        return [layout.expand(self.output.shape) for layout in (self.output, *self.operands, *self.sums) if layout]
+
+    def footprint(self, row_dims: Sequence[int], col_dims: Sequence[int]) -> Footprint:
+        operands = [layout.expand(self.output.shape) for layout in self.operands if layout]
+        full = [layout.dtype.itemsize for layout in operands if layout.axes(row_dims) and layout.axes(col_dims)]
+        stored = sum(dtype.itemsize for dtype in set(self.dtypes) if dtype)
+        return Footprint(stored, sum(full), any(self.sums))
+
+    def index_type(self, *inputs: Layout) -> Any:
+        layouts = [layout for layout in (self.output, *self.operands, *inputs) if layout]
+        return index_type(*(max(layout.span, layout.numel) for layout in layouts))
+
+
+class Kernel(Protocol):
+    """A planned kernel: from inputs and the epilogue's operands to its three outputs, and then its sums."""
+
+    @property
+    def name(self) -> str: ...
+
+    def __call__(self, inputs: Sequence[Tensor], operands: Tensors, /) -> list[Any]: ...
+
+
+class Prepared(NamedTuple):
+    """A kernel whose inputs first pass through `prepare`."""
+
+    kernel: Kernel
+    prepare: Callable[..., Sequence[Tensor]]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    def __call__(self, inputs: Sequence[Tensor], operands: Tensors) -> list[Any]:
+        return self.kernel(self.prepare(*inputs), operands)
+
+
+class _Sum(NamedTuple):
+    """How one gradient gets from the kernel's partial sums to its own shape."""
+
+    reduction: Reduction
+    partials: Layout
+    target: Layout
+
+    def finish(self, partials: Tensor) -> Tensor:
+        return partials.sum_to_size(self.target.shape).to(self.target.dtype)
+
+
+class Stage:
+    """An epilogue bound to the rows and columns of one kernel's output, and then to that kernel's launch.
+
+    `blocks` counts the kernel's tiles along the rows and along the columns, which only sums need.
+    """
+
+    name: str
+    launch: Callable[..., None]
+
+    def __init__(
+        self, epilogue: Epilogue, row_dims: Sequence[int], col_dims: Sequence[int], blocks: tuple[int, int] = (0, 0)
+    ) -> None:
+        output = epilogue.output
+        self.outputs = [dtype and output.to(dtype) for dtype in epilogue.dtypes]
+        self.sums = [target and _plan_sum(target, output, (row_dims, col_dims), blocks) for target in epilogue.sums]
+        self.program = Program(
+            epilogue.run,
+            epilogue.forward,
+            epilogue.backward,
+            epilogue.params,
+            tl.constexpr(epilogue.recompute),
+            view_of(output, row_dims, col_dims),
+            tuple(layout and view_of(layout.expand(output.shape), row_dims, col_dims) for layout in epilogue.operands),
+            tuple(plan and plan.reduction for plan in self.sums),
+        )
+
+    def bind(self, name: str, launch: Callable[..., None]) -> Stage:
+        """`launch` takes the device and the tuples of inputs, outputs, operands and sums."""
+        self.name, self.launch = name, launch
+        return self
+
+    def __call__(self, inputs: Sequence[Tensor], operands: Tensors, overwrite: int | None = None) -> list[Any]:
+        """`overwrite` picks the output that takes the first input's place in memory."""
+        device = inputs[0].device
+        outputs = [
+            inputs[0] if index == overwrite else layout and layout.empty(device)
+            for index, layout in enumerate(self.outputs)
+        ]
+        partials = [plan and plan.partials.empty(device) for plan in self.sums]
+        self.launch(device, tuple(inputs), tuple(outputs), tuple(operands), tuple(partials))
+        return outputs + [plan and plan.finish(partial) for plan, partial in zip(self.sums, partials)]  # type: ignore[arg-type]
+
+
+def _plan_sum(target: Layout, output: Layout, dims: Sequence[Sequence[int]], blocks: tuple[int, int]) -> _Sum:
+    if target.numel == output.numel:
+        return _Sum(Reduction(None, 0), output.to(target.dtype), target)
+    varying = target.expand(output.shape)
+    summable = [axis for axis in (0, 1) if not varying.axes(dims[axis])]
+    if not summable:
+        return _Sum(Reduction(None, 0), output.to(torch.float32), target)
+    axis = max(summable, key=lambda axis: math.prod(output.shape[dim] for dim in dims[axis]))
+    summed, kept = dims[axis], dims[1 - axis]
+    shape = [blocks[axis], *(1 if dim in summed else size for dim, size in enumerate(output.shape))]
+    partials = Layout.dense(shape, torch.float32, [0, *(dim + 1 for dim in (*summed, *kept))])
+    return _Sum(Reduction(tl.constexpr(axis), partials.strides[0]), partials, target)

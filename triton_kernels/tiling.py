@@ -1,0 +1,147 @@
+"""Tile sizes, from rules alone: nothing is timed when an op is called."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusedact.triton_kernels.launch import Gpu, cdiv, power_of_two
+
+
+class Footprint(NamedTuple):
+    """What an epilogue asks of a kernel, in bytes for each element of a tile."""
+
+    stored: int  # outputs of one dtype share a staging buffer
+    loaded: int  # of the operands that have a value for every element
+    reduces: bool
+
+
+class MatmulShape(NamedTuple):
+    batches: int
+    M: int
+    N: int
+    K: int
+    itemsize: int
+    epilogue: Footprint
+    products: int = 1  # accumulators a tile: two for a gated layer
+    tensor_cores: bool = True
+    tma: bool = False  # descriptors can describe every operand
+    vectorized: bool = True  # loads can be asynchronous copies; otherwise every element passes through a register
+    splittable: bool = False  # the epilogue can run in a second pass, on the sum of partial products
+
+
+class Tiling(NamedTuple):
+    m: int
+    n: int
+    k: int
+    stages: int
+    warps: int
+    splits: int = 1  # of K
+    slices: int = 0  # in which the TMA kernel runs a tile's epilogue; 0 picks the pointer kernel
+
+    def __str__(self) -> str:
+        return f"tiles of {self.m}x{self.n}x{self.k}"
+
+
+def pointwise_tile(M: int, N: int, *, reduces: bool) -> tuple[int, int, int]:
+    """Rows, columns and warps, at 16 elements a thread or fewer.
+
+    A pass that reduces gets taller tiles, so that its partial sums are a small part of its traffic.
+    """
+    elements = 4096 if reduces else 2048
+    block_n = _snug(N, 64 if reduces and M >= 64 else elements, 64)
+    block_m = power_of_two(M, 1, elements // block_n)
+    return block_m, block_n, 8 if block_m * block_n > 2048 else 4
+
+
+STRIP = 4  # output rows for each depthwise program: a 3x3 filter then loads 4.5 pixels an output, not 9
+
+
+def depthwise_tile(M: int, N: int, vector: int, strip: int = STRIP) -> tuple[int, int]:
+    """Rows and columns for four warps, at one `vector` of elements a thread, and fewer for a taller strip."""
+    elements = 128 * power_of_two(vector * STRIP // strip, 1, vector)
+    block_n = _snug(N, 64, 16)
+    return power_of_two(M, 1, elements // block_n), block_n
+
+
+def _snug(count: int, high: int, low: int) -> int:
+    """A block size up to `high`, halved as far as `low` while much of the last block would be empty."""
+    block = power_of_two(count, 1, high)
+    while block > low and cdiv(count, block) * block > 1.15 * count:
+        block //= 2
+    return block
+
+
+def matmul_tiling(shape: MatmulShape, gpu: Gpu, choice: int = 0) -> Tiling:
+    """The likely fastest of the tilings that fit this card, or for tuning, a later `choice`."""
+    tallest, widest = power_of_two(shape.M, 16, 128), power_of_two(shape.N, 16, 256)
+    blocks = dict.fromkeys((min(m, tallest), min(n, widest)) for m, n in _BLOCKS)
+    tilings = [tiling for m, n in blocks if (tiling := _tiling(m, n, shape, gpu))]
+    tilings.sort(key=lambda tiling: _estimate(tiling, shape, gpu))
+    return tilings[min(choice, len(tilings) - 1)]
+
+
+_BLOCKS = [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
+
+
+def _estimate(tiling: Tiling, shape: MatmulShape, gpu: Gpu) -> float:
+    """Whole waves of tiles, times a tile's arithmetic and its loads, which weigh more as the tile shrinks."""
+    tiles = shape.batches * cdiv(shape.M, tiling.m) * cdiv(shape.N, tiling.n) * tiling.splits
+    width = tiling.n * shape.products
+    depth = shape.K / tiling.splits + 4 * tiling.k * (2 if tiling.splits > 1 else 1)  # filling and draining a pipeline
+    return cdiv(tiles, gpu.multiprocessors) * depth * (tiling.m * width + 64 * (tiling.m + width))
+
+
+def _tiling(m: int, n: int, shape: MatmulShape, gpu: Gpu) -> Tiling | None:
+    area = m * n * shape.products
+    tiles = shape.batches * cdiv(shape.M, m) * cdiv(shape.N, n)
+    k = power_of_two(shape.K, 16, _depth(area, shape, gpu))
+    splits = _splits(tiles, cdiv(shape.K, k), gpu) if shape.splittable else 1
+    # Descriptors cost host time, which pays once the tiles occupy most of the card.
+    tma = shape.tma and m >= 64 and n >= 32 and 2 * tiles > gpu.multiprocessors
+    if area > _largest_area(shape, gpu, tma):
+        return None
+
+    stage_bytes = (m + n * shape.products) * k * shape.itemsize
+    warps = 8 if area >= 128 * 128 or (area >= 128 * 64 and m == 128) or not shape.vectorized else 4
+    if tma:
+        slices, staging = _slices(m, n, shape)
+        stages = min((gpu.shared_memory - staging - 1024) // stage_bytes, 4 if area >= 128 * 256 else 5)
+        return Tiling(m, n, k, stages, warps, slices=slices) if stages >= 3 else None
+    # AMD's pipeline is built for two stages. On NVIDIA's cards, leave room for a second block where there is any.
+    wanted = 2 if gpu.vendor == "amd" else 3 if area >= 128 * 128 or not shape.tensor_cores else 4
+    stages = min(wanted, (gpu.shared_memory - 1024) // stage_bytes)
+    return Tiling(m, n, k, stages, warps, splits) if stages >= min(wanted, 3) else None
+
+
+def _depth(area: int, shape: MatmulShape, gpu: Gpu) -> int:
+    """The most K for one step: 128 bytes, and twice that where a small tile would keep too few bytes in flight."""
+    if not shape.tensor_cores:
+        return 16
+    if not shape.vectorized:
+        return 32
+    deep = area <= 64 * 64 and shape.K >= 1024 and gpu.shared_memory > 2**17
+    return (256 if deep else 128) // shape.itemsize
+
+
+def _largest_area(shape: MatmulShape, gpu: Gpu, tma: bool) -> int:
+    """The accumulator elements that leave enough registers for the loads and the epilogue."""
+    if tma:
+        return 128 * 256 if gpu.capability == 90 else 128 * 128
+    if not shape.vectorized or not shape.tensor_cores or shape.itemsize == 4 or shape.epilogue.loaded:
+        return 128 * 64
+    return 128 * 128
+
+
+def _splits(tiles: int, k_blocks: int, gpu: Gpu) -> int:
+    """Enough splits of K to occupy the idle SMs, each at least four blocks deep and none of them empty."""
+    splits = max(1, min(gpu.multiprocessors // tiles, k_blocks // 4))
+    return cdiv(k_blocks, cdiv(k_blocks, splits))
+
+
+def _slices(m: int, n: int, shape: MatmulShape) -> tuple[int, int]:
+    """How many column slices the epilogue takes, and the shared memory that one slice needs."""
+    stored, loaded, _ = shape.epilogue
+    slices = 1
+    while n // slices > 32 and m * n // slices * (stored + loaded) * shape.products > 32768:
+        slices *= 2
+    return slices, m * n // slices * (stored + loaded)
