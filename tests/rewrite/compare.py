@@ -1,0 +1,118 @@
+"""Compare a fused model with its unfused twin."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+import fusedact
+
+TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}  # float32 sums in another order
+BFLOAT16 = {"rtol": 0.05, "atol": 0.1}  # the fused ops round once where eager rounds after each op
+
+
+class Net(nn.Module):
+    """Holds its keyword arguments as attributes. `net` gives it a forward."""
+
+    def __init__(self, **attributes):
+        super().__init__()
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+
+def net(forward, **attributes):
+    return type("Net", (Net,), {"forward": forward})(**attributes)
+
+
+def trained(model):
+    """Give every BatchNorm statistics and an affine map that are not the identity, and switch to eval mode."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            for tensor in (module.running_var, module.weight):
+                if tensor is not None:
+                    nn.init.uniform_(tensor, 0.5, 1.5)
+            for tensor in (module.running_mean, module.bias):
+                if tensor is not None:
+                    nn.init.uniform_(tensor, -0.3, 0.3)
+    return model.eval()
+
+
+def twins(model, **options):
+    """The model fused, and an unfused copy."""
+    plain = copy.deepcopy(model)
+    return fusedact.fuse(model, **options), plain
+
+
+def patterns(model):
+    return [chain.pattern for chain in fusedact.explain(model).fused]
+
+
+def reasons(model):
+    return {entry.name: entry.reason for entry in fusedact.explain(model).skipped}
+
+
+def results(model, *args, **kwargs):
+    """The outputs, the gradients of the inputs and parameters, and the buffers, after one seeded step."""
+    torch.manual_seed(1)
+    leaves = [x.detach().clone().requires_grad_(x.is_floating_point()) if torch.is_tensor(x) else x for x in args]
+    outputs = model(*(x.clone() if torch.is_tensor(x) else x for x in leaves), **kwargs)
+    outputs = [y for y in tree_leaves(outputs) if torch.is_tensor(y)]
+    sources = [x for x in (*leaves, *model.parameters()) if torch.is_tensor(x) and x.requires_grad]
+    loss = sum((y * torch.randn(y.shape, dtype=y.dtype)).sum() for y in outputs)
+    gradients = torch.autograd.grad(loss, sources, allow_unused=True) if torch.is_grad_enabled() else ()
+    return {"outputs": outputs, "gradients": gradients, "buffers": list(model.buffers())}
+
+
+def assert_same(fused, plain, *args, tolerance=TOLERANCE, **kwargs):
+    """Check values, dtypes and gradients, and return the fused ops that the forward pass called."""
+    with fusedact.record() as calls:
+        actual = results(fused, *args, **kwargs)
+    assert_close(actual, results(plain, *args, **kwargs), **tolerance)
+    return [call.op for call in calls]
+
+
+class Block(nn.Module):
+    """A residual block as torchvision writes it, with one ReLU called twice."""
+
+    def __init__(self, channels=4):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels)
+        self.conv2, self.bn2 = nn.Conv2d(channels, channels, 1, bias=False), nn.BatchNorm2d(channels)
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        out = self.relu(self.bn1(self.conv1(x)))
+        out = self.bn2(self.conv2(out))
+        out += x
+        return self.relu(out)
+
+
+class Gated(nn.Module):
+    def __init__(self, width=8, hidden=16):
+        super().__init__()
+        self.gate, self.up = nn.Linear(width, hidden, bias=False), nn.Linear(width, hidden)
+        self.down, self.act = nn.Linear(hidden, width), nn.SiLU()
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+class Transposed(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.outputs = outputs
+        self.weight, self.bias = nn.Parameter(torch.randn(inputs, outputs) / 4), nn.Parameter(torch.randn(outputs))
+
+    def forward(self, x):
+        size = x.size()[:-1] + (self.outputs,)  # noqa: RUF005
+        return torch.addmm(self.bias, x.view(-1, x.size(-1)), self.weight).view(size)
+
+
+def layer(activation=None):
+    return nn.Sequential(nn.Linear(8, 8), activation or nn.ReLU())
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
