@@ -1,0 +1,119 @@
+"""oneDNN's kernels with the weight reordered ahead of time, for models whose weights no longer change.
+
+Unlike the rest of this package, these use oneDNN's relu and clipping post-ops, which turn NaN into 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedact.activations import Activation
+from fusedact.library import onednn
+
+Kernel = Callable[[Tensor, Any], Tensor]  # of the input and the residual, which may be None
+
+_NO_POST_OP: onednn.PostOp = ("none", [], "")
+_NAN_DROPPING: dict[str, onednn.PostOp] = {
+    "relu": ("relu", [], ""),
+    "relu6": ("hardtanh", [0.0, 6.0], ""),
+    "hardtanh": ("hardtanh", [], ""),
+    "hardsigmoid": ("hardsigmoid", [], ""),
+}
+# A call into oneDNN costs some tens of microseconds, which is more than a small matmul takes in all.
+_MIN_LINEAR_WORK = 1 << 20  # multiply-adds
+
+
+def _can_pack(input: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:
+    dtype = weight.dtype
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16) or not onednn.available(dtype):
+        return False
+    if not all(hasattr(torch.ops.mkldnn, f"_reorder_{op}_weight") for op in ("linear", "convolution")):
+        return False
+    if bias is not None and not (bias.shape == weight.shape[:1] and bias.is_contiguous()):
+        return False
+    operands = [tensor for tensor in (input, residual, weight, bias) if tensor is not None]
+    return all(tensor.is_cpu and tensor.dtype == dtype and tensor.numel() for tensor in operands)
+
+
+def _epilogue(activation: Activation, fusable: bool) -> tuple[onednn.PostOp, Callable[[Tensor], Tensor]]:
+    """The post-op, and what remains to be done to oneDNN's output."""
+    if fusable and (post_op := onednn.post_op(activation) or _NAN_DROPPING.get(activation.name)):
+        name, scalars, algorithm = post_op
+        return (name, scalars or list(activation.values), algorithm), lambda output: output
+    formula = activation.definition.inplace or activation.definition.reference
+    return _NO_POST_OP, lambda output: formula(output, *activation.values)
+
+
+def pack_linear(
+    input: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, activation: Activation
+) -> Kernel | None:
+    """A kernel for operands laid out like these, or None where oneDNN cannot run or would lose."""
+    if not _can_pack(input, residual, weight, bias) or weight.dim() != 2 or input.dim() < 2:
+        return None
+    shape = (*input.shape[:-1], weight.size(0))
+    rows = input.numel() // input.size(-1)
+    if input.size(-1) != weight.size(1) or rows * weight.numel() < _MIN_LINEAR_WORK:
+        return None
+    if residual is not None and residual.shape != shape:
+        return None
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
+    post_op, finish = _epilogue(activation, fusable=residual is None)
+    op = torch.ops.mkldnn._linear_pointwise
+    if residual is None:
+        return lambda input, _: finish(op.default(input, packed, bias, *post_op))
+    return lambda input, residual: finish(op.binary(input, residual.contiguous(), packed, bias, "add"))
+
+
+def pack_conv2d(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+) -> Kernel | None:
+    """A kernel for operands laid out like these, or None where oneDNN cannot give PyTorch's result and layout."""
+    if not _can_pack(input, residual, weight, bias) or input.dim() != 4:
+        return None
+    plain = F.conv2d(input, weight, bias, stride, padding, dilation, groups)  # raises PyTorch's errors too
+    # With a packed weight oneDNN always writes channels_last.
+    if not plain.is_contiguous(memory_format=torch.channels_last):
+        return None
+    if residual is not None and residual.shape != plain.shape:
+        return None
+    stride, dilation = _pair(stride), _pair(dilation)
+    if isinstance(padding, str):
+        total = [(size - 1) * step * (padding == "same") for size, step in zip(weight.shape[2:], dilation)]
+        if any(amount % 2 for amount in total):
+            return None
+        padding = [amount // 2 for amount in total]
+    geometry = (_pair(padding), stride, dilation, groups)
+    # The best layout depends on the input's size. Without it, oneDNN reorders the weight again in every call.
+    packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, input.shape)
+    post_op, finish = _epilogue(activation, fusable=residual is None or activation.name in ("linear", "relu"))
+    unary, binary = torch.ops.mkldnn._convolution_pointwise.default, torch.ops.mkldnn._convolution_pointwise.binary
+    after_sum = (None, [], None) if post_op[0] == "none" else post_op
+    shape, strides = plain.shape, plain.stride()
+
+    def kernel(input: Tensor, residual: Tensor | None) -> Tensor:
+        if residual is None:
+            output = unary(input, packed, bias, *geometry, *post_op)
+        else:
+            output = binary(input, residual, packed, bias, *geometry, "add", None, *after_sum)
+        # The strides of an axis of size 1 decide the layout of what follows.
+        return finish(output if output.stride() == strides else output.as_strided_(shape, strides))
+
+    return kernel
+
+
+def _pair(value: Any) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (2 // len(values))

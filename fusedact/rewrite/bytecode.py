@@ -1,0 +1,97 @@
+"""What tracing cannot observe, read from a function's bytecode."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+from collections.abc import Iterator
+from types import CodeType
+
+
+class Untraceable(Exception):
+    """The code does something that a graph cannot reproduce. The message completes "it ..."."""
+
+
+class WritesGlobal(Untraceable):
+    """Worse than untraceable: calling the function as it is could change what its caller reads next."""
+
+
+_REFUSED = {
+    **dict.fromkeys(["SETUP_FINALLY", "SETUP_WITH", "PUSH_EXC_INFO"], "has a try or with block"),
+    **dict.fromkeys(["MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"], "has a match statement"),
+    "IMPORT_NAME": "imports a module",
+}
+_STORES = ("STORE_FAST", "STORE_DEREF")
+_LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
+_GUARDED_LOADS = ("LOAD_CONST", "LOAD_ATTR", "LOAD_GLOBAL")
+_BLIND_TEST = "tests the identity of a computed value"
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+    return tuple(dis.get_instructions(code))
+
+
+def instruction_at(code: CodeType, offset: int) -> dis.Instruction:
+    return next(step for step in reversed(_instructions(code)) if step.offset <= offset)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _names(step: dis.Instruction) -> tuple[str, ...]:
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)  # Python 3.13 pairs up loads and stores
+
+
+def _identity_tests(code: CodeType) -> set[str]:
+    """The local variables that are tested with `is`.
+
+    No object can intercept `is`, and a symbol is never None although the value that it stands for may be. So the
+    subject of such a test must be something that the guards cover: an attribute, a global or an argument.
+    """
+    steps = [step for step in _instructions(code) if step.opname != "EXTENDED_ARG"]
+    last_test = {}
+    for index, step in enumerate(steps):
+        if step.opname == "IS_OP":
+            index -= 1
+            if steps[index].opname != "LOAD_CONST":
+                raise Untraceable(_BLIND_TEST)
+        elif not step.opname.endswith("_NONE"):
+            continue
+        subject = steps[index - 1]
+        if steps[index].is_jump_target or not subject.opname.startswith(_LOCAL_LOADS + _GUARDED_LOADS):
+            raise Untraceable(_BLIND_TEST)
+        if subject.opname.startswith(_LOCAL_LOADS):
+            last_test[_names(subject)[-1]] = step.offset
+
+    loops = any(step.opcode in dis.hasjrel + dis.hasjabs and step.argval <= step.offset for step in steps)
+    for source, step in itertools.pairwise(steps):
+        if not step.opname.startswith(_STORES):
+            continue
+        computed = step.is_jump_target or not source.opname.startswith(_GUARDED_LOADS)
+        if computed and any(name in last_test and (loops or step.offset < last_test[name]) for name in _names(step)):
+            raise Untraceable(_BLIND_TEST)
+    return set(last_test)
+
+
+@functools.lru_cache(maxsize=1024)
+def audit(code: CodeType) -> frozenset[str]:
+    """Raise Untraceable if the code could mislead a trace. Otherwise return the arguments that it tests with `is`."""
+    steps = [step for inner in _nested(code) for step in _instructions(inner)]
+    for step in steps:
+        if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
+            step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+        ):
+            raise WritesGlobal(f"writes the global {step.argval}")
+    for step in steps:
+        if step.opname in _REFUSED:
+            raise Untraceable(_REFUSED[step.opname])
+    tested, *nested = map(_identity_tests, _nested(code))
+    if any(nested):  # a lambda's or a comprehension's arguments do not pass through the tracer
+        raise Untraceable(_BLIND_TEST)
+    return frozenset(tested)

@@ -1,0 +1,112 @@
+"""Fuse and unfuse a whole model."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from types import FunctionType
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from fusedact.rewrite.plans import Plan
+from fusedact.rewrite.sites import Settings, Site, install, uninstall
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _required_tensors(function: FunctionType) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:
+    """The likeliest call: a tensor for each argument that has no default. Any other call makes its own plan."""
+    tensor = torch.empty(0)
+    _, *parameters = inspect.signature(function).parameters.values()
+    required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+    positional = sum(parameter.kind < parameter.VAR_POSITIONAL for parameter in required)
+    keywords = {parameter.name: tensor for parameter in required if parameter.kind is parameter.KEYWORD_ONLY}
+    return (tensor,) * max(positional, not keywords), keywords
+
+
+def survey(module: nn.Module, site: Site, as_if_eval: bool = False) -> Iterator[tuple[str, Plan]]:
+    """Plan `forward`, or failing that the methods that it names: BERT's MLP lies in `feed_forward_chunk`."""
+    cls = type(module)
+    if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)):  # they replace their own class
+        return
+    if not module._modules and (not module._parameters or cls.__module__.startswith("torch.nn.")):
+        return
+    pending = ["forward"] if cls.forward is not nn.Module.forward else []
+    for name in pending:
+        function = inspect.getattr_static(cls, name)
+        if not isinstance(function, FunctionType):
+            continue
+        plan = site.plan(module, name, *_required_tensors(function), as_if_eval)
+        yield name, plan
+        for other in getattr(inspect.unwrap(function), "__code__", function.__code__).co_names if plan.failure else ():
+            if other not in pending and not hasattr(nn.Module, other) and _is_method(cls, other):
+                pending.append(other)
+
+
+def _is_method(cls: type, name: str) -> bool:
+    function = inspect.getattr_static(cls, name, None)
+    return isinstance(function, FunctionType) and len(inspect.signature(function).parameters) > 1
+
+
+def rewrite(model: nn.Module, settings: Settings) -> bool:
+    """Install sites wherever there is a chain, or may be one later. Return whether there is one now."""
+    found = False
+    for name, module in reversed(list(model.named_modules())):  # children first: a plan guards their final classes
+        if settings.excludes(name):
+            continue
+        site = Site(name, settings)
+        # BatchNorm stops a chain only while it trains, and a hook only while it is there.
+        plans = {method: plan for method, plan in survey(module, site, as_if_eval=True) if plan.fusions or plan.blocked}
+        if plans:
+            fusions = [fusion for plan in plans.values() for fusion in plan.fusions]
+            blocked = {layer for plan in plans.values() for layer in plan.blocked}
+            site.expected = frozenset(layer for fusion in fusions for layer in fusion.layers) - blocked
+            site.plans = {method: [plan] for method, plan in plans.items()}
+            install(module, site)
+            found |= bool(fusions)
+    return found
+
+
+def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> Model:
+    """Make `model` run its layers, BatchNorms, residuals and activations as fused ops. Works in place.
+
+    Parameters, buffers, module names, hooks and results stay as they were. What cannot be proved equal is left alone;
+    `explain` says why. `exclude` takes globs of module names, which are left alone together with their children.
+
+    With `freeze=True` the model becomes a snapshot for inference: BatchNorm is folded into copies of the weights, which
+    are packed for the CPU once. It refuses to train, and its relu may turn NaN into 0.
+    """
+    check_model(model)
+    patterns = tuple(exclude)
+    if isinstance(exclude, str) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"exclude must be a list of module-name globs, got {exclude!r}")
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name, _ in model.named_modules(remove_duplicate=False)):
+            raise ValueError(f"exclude={pattern!r} matches none of the names in model.named_modules()")
+    if freeze and (training := [name for name, module in model.named_modules() if module.training]):
+        raise ValueError(
+            f"freeze=True makes a snapshot for inference, but {training[0] or 'the model'} is in training mode. "
+            "Call model.eval() first"
+        )
+    if not rewrite(unfuse(model), Settings(freeze, patterns)):
+        warnings.warn(
+            f"fuse found nothing to fuse in {type(model).__name__}; fusedact.explain(model) says why", stacklevel=2
+        )
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Undo `fuse`, in place."""
+    check_model(model)
+    for module in model.modules():
+        uninstall(module)
+    return model

@@ -1,0 +1,126 @@
+"""A plan is one method of one module, rewritten for one state of that module."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.fx import Node
+
+from fusedact.rewrite.chains import Chain, Layer
+from fusedact.rewrite.codegen import compile_plan
+from fusedact.rewrite.frozen import frozen_step_for
+from fusedact.rewrite.matcher import match
+from fusedact.rewrite.nodes import between, users
+from fusedact.rewrite.shadows import unswapped
+from fusedact.rewrite.simplify import simplify
+from fusedact.rewrite.steps import Step, step_for, substitute
+from fusedact.rewrite.tracer import Args, Kwargs, Tracer, describe
+
+# Each module is traced by a bounded number of ancestors, which keeps `fuse` linear in the size of the model.
+_MAX_DEPTH = 4  # block -> Sequential -> conv-and-norm unit -> norm -> its activation
+_MAX_MODULES = 32
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A chain as reports show it. Paths are relative to the plan's module."""
+
+    layers: tuple[str, ...]
+    pattern: str
+    step: Step
+
+
+@dataclass
+class Plan:
+    run: Callable[[nn.Module, Args, Kwargs], Any]
+    fusions: list[Fusion] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # by layer: why the matcher left it
+    blocked: dict[str, str] = field(default_factory=dict)  # by layer: what hides it, or the child that follows it
+    inlined: set[str] = field(default_factory=set)  # children whose own plans this one replaces
+    failure: str = ""  # why the method could not be traced
+
+
+def _is_small(module: nn.Module) -> bool:
+    return next(itertools.islice(module.modules(), _MAX_MODULES, None), None) is None
+
+
+def _crossed(chain: Chain) -> set[str]:
+    """The children that must be inlined to see this chain. Empty if it lies within one, whose own plan will find it."""
+    scopes = [node.meta["scope"] for node in chain.nodes]
+    if scopes[0] and all(scope[:1] == scopes[0][:1] for scope in scopes):
+        return set()
+    passed = [*chain.halves, *between(chain.nodes[0], chain.output)]
+    return {"", *itertools.chain(*scopes, *(node.meta["scope"] for node in passed))}
+
+
+def _blocked(tracer: Tracer) -> dict[str, str]:
+    """The layers whose chains end, or never start, at a child that has to be called as it is."""
+    found = {}
+    for node in tracer.graph.nodes:
+        if node.meta.get("layer") and (reason := node.meta.get("blocked") or node.meta.get("refused")):
+            found[node.meta["child"]] = f"it {reason}"
+        elif (layer := Layer.at(node)) is not None:
+            for user in users(node):
+                if user.meta.get("blocked") and not user.meta["layer"]:
+                    found[layer.path] = f"{user.meta['child']}, which follows it, {user.meta['blocked']}"
+    return found
+
+
+def make_plan(
+    module: nn.Module,
+    method: str,
+    args: Args,
+    kwargs: Kwargs,
+    *,
+    excluded: Callable[[str], bool],
+    freeze: bool,
+    as_if_eval: bool = False,
+) -> Plan:
+    original = getattr(unswapped(type(module), method), method)
+    title = f"{type(module).__name__}.{method}"
+
+    def wide(child: nn.Module, scope: tuple[str, ...]) -> bool:
+        return len(scope) <= _MAX_DEPTH and not excluded(scope[-1]) and _is_small(child)
+
+    tracer = Tracer(module, wide, as_if_eval)
+    try:
+        tracer.trace(method, args, kwargs)
+    except Exception as error:  # whatever stops a trace, the original still runs
+        return Plan(compile_plan(tracer.guards, None, original, title), failure=describe(error))
+    idle = {node.meta["scope"][-1] for node in simplify(tracer.graph) if node.meta["scope"]}
+    chains, misses = match(tracer.graph, mlps=not freeze)
+    skipped = {layer.path: reason for node, reason in misses.items() if (layer := Layer.at(node))}
+    blocked = _blocked(tracer)
+    crossed = set().union(*map(_crossed, chains))
+    if not crossed:
+        return Plan(compile_plan(tracer.guards, None, original, title), [], skipped, blocked)
+
+    # Call the children that no chain crosses: they have plans of their own, and then need no guards here. Those that
+    # cannot be inlined are tried again, so that the plan is dropped once they can.
+    keep = crossed | idle | tracer.transparent
+    if not tracer.inlined <= keep:
+        called = tracer.inlined - keep
+        narrow = Tracer(module, lambda child, scope: scope[-1] not in called and wide(child, scope), as_if_eval)
+        with contextlib.suppress(Exception):  # the method may need to know more than a call tells it
+            narrow.trace(method, args, kwargs)
+            simplify(narrow.graph)
+            tracer, (chains, _) = narrow, match(narrow.graph, mlps=not freeze)
+
+    fusions = []
+    for chain in chains:
+        layers = [layer.path for layer in chain.layers] or [_path(node) for node in chain.halves]
+        step = frozen_step_for(chain) if freeze else step_for(chain)
+        fusions.append(Fusion(tuple(dict.fromkeys(layers)), chain.pattern, step))
+    for chain, fusion in zip(chains, fusions):
+        substitute(chain, fusion.step)
+    return Plan(compile_plan(tracer.guards, tracer.graph, original, title), fusions, skipped, blocked, tracer.inlined)
+
+
+def _path(projection: Node) -> str:
+    layer = Layer.at(projection)
+    return layer.path if layer else projection.meta.get("child", "")

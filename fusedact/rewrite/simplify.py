@@ -1,0 +1,100 @@
+"""Exact rewrites that bring a graph into the form that the matcher reads."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fusedact.rewrite.nodes import arguments, between, is_pure, mutates, only_user, operation, reads
+
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
+
+
+def transposed_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A linear layer whose weight is (in, out), as in GPT-2."""
+    return torch.addmm(bias, input.reshape(-1, input.size(-1)), weight).view(*input.shape[:-1], weight.size(1))
+
+
+def simplify(graph: Graph) -> list[Node]:
+    """Simplify in place, and return the calls that were dropped for doing nothing."""
+    dropped = []
+    for node in list(graph.nodes):
+        if _is_idle_dropout(node):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+            dropped.append(node)
+        elif _returns_what_it_mutates(node):  # `x.relu_(); f(x)` is `f(x.relu_())`
+            node.args[0].replace_all_uses_with(node, node.__lt__)
+        elif operation(node) == "addmm":
+            _restore_linear(node)
+    for node in reversed(graph.nodes):
+        if not node.users and _only_describes(node):
+            graph.erase_node(node)
+    return dropped
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    if operation(node) not in _DROPOUTS or not node.args:
+        return False
+    given = arguments(node, ("input", "p", "training"))
+    return given["p"] == 0 or given.get("training") is False
+
+
+def _returns_what_it_mutates(node: Node) -> bool:
+    # Not `+=`, which rebinds where its operand turns out to be a number.
+    if not (mutates(node) and node.args and isinstance(node.args[0], Node)) or "out" in node.kwargs:
+        return False
+    return node.op == "call_method" or node.target.__module__ != "_operator"
+
+
+def _only_describes(node: Node) -> bool:
+    if "reads" in node.meta or mutates(node):
+        return False
+    size = node.target is operator.getitem and isinstance(node.meta.get("example_value"), (int, torch.SymInt))
+    return bool(node.op == "get_attr" or node.meta.get("metadata") or reads(node) or size)
+
+
+def _restore_linear(product: Node) -> None:
+    """Turn `addmm(bias, x.view(-1, k), weight).view(*x.shape[:-1], n)` into one call."""
+    if product.kwargs or mutates(product) or len(product.args) != 3:
+        return
+    bias, rows, weight = product.args
+    result = only_user(product)
+    if result is None or len(product.users) > 1 or not {operation(rows), operation(result)} <= {"view", "reshape"}:
+        return
+    assert isinstance(rows, Node)
+    input: Any = rows.args[0]
+    if (
+        len(rows.users) == 1
+        and all(map(is_pure, between(product, result)))
+        and _keeps_leading_axes(input, rows, result)
+    ):
+        result.op, result.target, result.kwargs = "call_function", transposed_linear, {}
+        result.args = (input, weight, bias)
+        product.graph.erase_node(product)
+        product.graph.erase_node(rows)
+
+
+def _keeps_leading_axes(input: Node, rows: Node, result: Node) -> bool:
+    if "example_value" in result.meta:  # Dynamo's graphs know their shapes
+        from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+        before, flat, after = (tuple(node.meta["example_value"].shape) for node in (input, rows, result))
+        return statically_known_true(sym_eq((*before[:-1], before[-1]), (*after[:-1], flat[-1])))
+
+    def is_size(node: Any, index: Any) -> bool:
+        if operation(node) == "getitem":
+            whole = node.args[0]
+            return node.args[1] == index and reads(whole) == "shape" and whole.args in ((input,), (input, "shape"))
+        return operation(node) == "size" and node.args == (input, index)
+
+    shape: Any = result.args[1] if len(result.args) == 2 else None
+    flattens = len(rows.args) == 3 and rows.args[1] == -1 and is_size(rows.args[2], -1)
+    if not (flattens and operation(shape) == "add"):
+        return False
+    leading, last = shape.args
+    return is_size(leading, slice(None, -1)) and isinstance(last, tuple) and len(last) == 1

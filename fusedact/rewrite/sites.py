@@ -1,0 +1,139 @@
+"""How a module is made to run its plans, while it stays the same module."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Proxy
+
+from fusedact.rewrite.guards import MISS
+from fusedact.rewrite.plans import Plan, make_plan
+from fusedact.rewrite.shadows import join, lineage, unswapped
+from fusedact.rewrite.tracer import Args, Kwargs
+
+SITE = "_fusedact_site"
+SWAPPED = "_fusedact_swapped"
+_MAX_PLANS = 8  # for one method: train and eval, with and without hooks or optional arguments
+
+
+@dataclass
+class Settings:
+    """Shared by all the sites of one call of `fuse`."""
+
+    freeze: bool = False
+    exclude: tuple[str, ...] = ()
+    warned: bool = False
+
+    def excludes(self, name: str) -> bool:
+        return any(fnmatchcase(ancestor, pattern) for pattern in self.exclude for ancestor in lineage(name))
+
+    def warn_once(self, message: str) -> None:
+        if not self.warned:
+            self.warned = True
+            warnings.warn(f"{message}. Results are unchanged; fusedact.explain(model) has the details", stacklevel=2)
+
+
+@dataclass
+class Site:
+    """The state of one rewritten module."""
+
+    name: str
+    settings: Settings
+    expected: frozenset[str] = frozenset()  # the layers that `fuse` found in chains
+    plans: dict[str, list[Plan]] = field(default_factory=dict)  # by method
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Site, (self.name, self.settings, self.expected)  # a copy makes its own plans
+
+    def plan(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs, as_if_eval: bool = False) -> Plan:
+        def excluded(path: str) -> bool:
+            return self.settings.excludes(join(self.name, path))
+
+        freeze = self.settings.freeze
+        return make_plan(module, method, args, kwargs, excluded=excluded, freeze=freeze, as_if_eval=as_if_eval)
+
+    def run(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Any:
+        """The method's result, or MISS if the original has to run."""
+        if module.training and self.settings.freeze:
+            raise RuntimeError(
+                f"{self.name or type(module).__name__} is in training mode, but fuse(model, freeze=True) made the "
+                "model a snapshot for inference. Call model.eval(), or fusedact.unfuse(model) to train it again"
+            )
+        for plan in self.plans.get(method, ()):
+            if (result := plan.run(module, args, kwargs)) is not MISS:
+                return result
+        # Dynamo, having given up on a caller's frame, would otherwise go on to compile the tracer.
+        replan = torch.compiler.disable(self._replan) if "torch._dynamo" in sys.modules else self._replan
+        new = replan(module, method, args, kwargs)
+        return MISS if new is None else new.run(module, args, kwargs)
+
+    def _replan(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Plan | None:
+        if any(isinstance(value, Proxy) for value in (*args, *kwargs.values())):
+            return None
+        plans = self.plans.setdefault(method, [])
+        if len(plans) >= _MAX_PLANS:
+            where = self.name or type(module).__name__
+            self.settings.warn_once(f"{where} runs unfused: what its {method} reads has changed too often")
+            return None
+        plan = self.plan(module, method, args, kwargs)
+        plans.insert(0, plan)
+        for layer in sorted(self.expected & plan.blocked.keys()):
+            self.settings.warn_once(f"{join(self.name, layer)} is no longer fused: {plan.blocked[layer]}")
+        return plan
+
+
+def _override(base: type, name: str) -> Callable[..., Any]:
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # Compilers, exporters and tracers get the original, which they can read and which needs no fusedact to load.
+        if not torch.compiler.is_compiling() and not torch._C._get_tracing_state():
+            site = self.__dict__.get(SITE)  # a slice of a Sequential has our class and no site
+            if site is not None and (result := site.run(self, name, args, kwargs)) is not MISS:
+                return result
+        return getattr(base, name)(self, *args, **kwargs)
+
+    method.__code__ = method.__code__.replace(co_name=name)  # Dynamo counts recompilations by code object
+    functools.update_wrapper(method, getattr(base, name))
+    method._fusedact_base = base  # type: ignore[attr-defined]
+    return method
+
+
+def _blank(base: type, methods: tuple[str, ...]) -> nn.Module:
+    return object.__new__(_swapped(base, methods))
+
+
+@functools.cache
+def _swapped(base: Any, methods: tuple[str, ...]) -> type:
+    """A subclass that passes for `base`. A method set on the instance would follow neither copies nor replicas."""
+
+    def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
+        create, arguments, *state = base.__reduce_ex__(self, protocol)
+        if arguments[:1] == (cls,):  # pickle could not find our class by its name
+            create, arguments = _blank, (base, methods)
+        return create, arguments, *state
+
+    namespace = {name: _override(base, name) for name in methods}
+    disguise = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    cls = type(base)(base.__name__, (base,), {**namespace, **disguise, "__reduce_ex__": __reduce_ex__, SWAPPED: True})
+    return cls
+
+
+def install(module: nn.Module, site: Site) -> None:
+    # A class that wraps ours, as FSDP's does, already has the overrides from an earlier `fuse`.
+    cls: type = type(module)
+    if missing := tuple(name for name in site.plans if unswapped(cls, name) is cls):
+        module.__class__ = _swapped(cls, missing)
+    vars(module)[SITE] = site
+
+
+def uninstall(module: nn.Module) -> None:
+    vars(module).pop(SITE, None)
+    while SWAPPED in vars(type(module)):
+        module.__class__ = type(module).__bases__[0]

@@ -1,0 +1,222 @@
+"""The calls that replace chains.
+
+A graph says nothing of shapes or dtypes, so each step checks at run time that its fused op means what the original
+nodes meant. Where it does not, the step runs those nodes, which also leaves bad input to PyTorch's own errors.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+from fusedact import functional
+from fusedact.rewrite.chains import Chain, Layer, norm_arguments
+from fusedact.rewrite.nodes import mutates, operation, reads, users
+
+# A DTensor or a quantised weight must see the calls that its author expects. torch.compile traces with the last two.
+_PLAIN = frozenset([Tensor, nn.Parameter, type(None), float, int, FakeTensor, FunctionalTensor])
+
+# PyTorch's own backward of these reads their output, so no working model edits it.
+_READ_OUTPUT = {"relu", "sigmoid", "tanh", "exp", "expm1", "sqrt", "rsqrt", "reciprocal", "tan"}
+_READ_OUTPUT_IN_PLACE = {"leaky_relu", "elu", "selu"}
+_WIDENED_BY_CUDA_AUTOCAST = {"pow", "square", "softplus"}
+
+observer: ContextVar[Callable[[Step, Callable[[], Tensor]], Tensor] | None] = ContextVar("observer", default=None)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    index: int
+
+
+def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+def _compute_dtype(input: Tensor) -> torch.dtype:
+    device = input.device.type
+    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast and input.dtype != torch.float64 else input.dtype
+
+
+class Step:
+    """Called with the values of `arguments(chain)`: the input, the residual, the op's operands, then any others."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.__name__ = f"fused_{chain.op}"
+        self.activation = chain.spelling.activation if chain.spelling else None
+        self.transposed = [layer.transposed for layer in chain.layers]
+        self._count = 2 + len(self.operands(chain))
+        # Eager aligns a 1-D residual with the last axis, not with the channels, and lets a 0-D one promote nothing.
+        self._residual_rank = 2 if chain.op == "conv2d" else 1
+        self._adds_in_place = chain.add is not None and mutates(chain.add)
+        self._residual_first = chain.add is not None and chain.add.args[0] is chain.residual
+        self._copies = self._must_copy(chain)
+        spelled = chain.spelling.nodes if chain.spelling and len(chain.spelling.nodes) > 1 else []
+        self._widens = len(chain.layers) < 2 and any(operation(node) in _WIDENED_BY_CUDA_AUTOCAST for node in spelled)
+
+        order = [*self.arguments(chain), *chain.nodes]
+        slots: dict[Node, Any] = {node: _Slot(index) for index, node in enumerate(order) if isinstance(node, Node)}
+        self._original = [
+            (
+                functools.partial(_call_method, node.target) if isinstance(node.target, str) else node.target,
+                map_arg((node.args, node.kwargs), slots.__getitem__),
+            )
+            for node in chain.nodes
+        ]
+
+    def operands(self, chain: Chain) -> list[Any]:
+        return [operand for layer in chain.layers for operand in (layer.weight, layer.bias)]
+
+    def fused(self, *operands: Any) -> Tensor | None:
+        """The result, or None where the fused op would mean something else."""
+        raise NotImplementedError
+
+    def arguments(self, chain: Chain) -> list[Any]:
+        known = [chain.input, chain.residual, *self.operands(chain)]
+        others = {source: None for node in chain.nodes for source in node.all_input_nodes}
+        return known + [source for source in others if source not in known and source not in chain.nodes]
+
+    def _must_copy(self, chain: Chain) -> bool:
+        """Whether our backward needs an output that the model may go on to edit, as PyTorch's would let it."""
+        if self.activation is None or self.activation.saves != "output" or len(chain.layers) != 1:
+            return False
+        name = self.activation.name
+        if name in _READ_OUTPUT or (name in _READ_OUTPUT_IN_PLACE and mutates(chain.output)):
+            return False
+        return not all(map(Layer.at, users(chain.output)))
+
+    def __call__(self, *values: Any) -> Tensor:
+        if (observe := observer.get()) is not None:
+            return observe(self, functools.partial(self._run, values))
+        return self._run(values)
+
+    def _run(self, values: tuple[Any, ...]) -> Tensor:
+        operands = values[: self._count]
+        input, residual = values[:2]
+        output = None
+        if _PLAIN.issuperset(map(type, operands)) and self._keeps_meaning(input, residual):
+            try:  # noqa: SIM105 (suppress costs a microsecond)
+                output = self.fused(*operands)
+            except (TypeError, ValueError):  # raised before any launch, as for a residual that enlarges the output
+                pass
+        if output is None:
+            return self._replay(list(values))
+        if self._residual_first and residual.stride() != output.stride() and residual.shape == output.shape:
+            like = torch.empty_like(residual, dtype=output.dtype)  # a sum takes the layout of its first operand
+            if like.stride() != output.stride():
+                return like.copy_(output)
+        return output.clone() if self._copies and output.requires_grad else output
+
+    def _keeps_meaning(self, input: Any, residual: Any) -> bool:
+        if not isinstance(input, Tensor) or (self._widens and input.is_cuda and torch.is_autocast_enabled("cuda")):
+            return False
+        if residual is not None:
+            if not isinstance(residual, Tensor) or residual.dim() < self._residual_rank:
+                return False
+            return not self._adds_in_place or residual.dtype == _compute_dtype(input)  # `+=` does not promote
+        return True
+
+    def _replay(self, values: list[Any]) -> Tensor:
+        for function, template in self._original:
+            args, kwargs = map_aggregate(template, lambda leaf: values[leaf.index] if type(leaf) is _Slot else leaf)
+            values.append(function(*args, **kwargs))
+        return values[-1]
+
+    def _weights(self, weights: tuple[Tensor, ...]) -> list[Tensor]:
+        return [weight.t() if transposed else weight for weight, transposed in zip(weights, self.transposed)]
+
+
+def fold(bias: Any, mean: Tensor, variance: Tensor, gain: Any, offset: Any, eps: float) -> tuple[Tensor, Tensor]:
+    """The scale and bias that apply a layer's bias and then an eval-mode BatchNorm."""
+    if variance.element_size() < 4:
+        mean, variance = mean.float(), variance.float()
+    scale = (variance + eps).rsqrt_() if gain is None else gain / (variance + eps).sqrt_()
+    mean = mean if bias is None else mean - bias
+    return scale, -mean * scale if offset is None else torch.addcmul(offset, mean, scale, value=-1)
+
+
+class LayerStep(Step):
+    """A linear layer, matmul or convolution with its epilogue."""
+
+    def __init__(self, chain: Chain) -> None:
+        super().__init__(chain)
+        self.op = chain.op
+        self.geometry = chain.layers[0].geometry
+        self._function = getattr(functional, chain.op)
+
+    def operands(self, chain: Chain) -> list[Any]:
+        norm = norm_arguments(chain.norm) if chain.norm else {}
+        statistics = [norm.get(name) for name in ("running_mean", "running_var", "weight", "bias", "eps")]
+        return [chain.spelling and chain.spelling.prelu_weight, *super().operands(chain), *statistics]
+
+    def fused(self, *operands: Any) -> Tensor | None:
+        input, residual, slope, weight, bias, mean, *_ = operands
+        # BatchNorm and PReLU work on dimension 1, which need not be the axis of the layer's outputs.
+        if mean is not None or (slope is not None and slope.numel() > 1):
+            rank = 4 if self.op == "conv2d" else 2
+            if input.dim() != rank or weight.dim() != rank:
+                return None
+        return self.apply(input, residual, slope, weight.t() if self.transposed[0] else weight, bias, *operands[5:])
+
+    def apply(self, input: Tensor, residual: Any, slope: Any, weight: Tensor, bias: Any, *norm: Any) -> Tensor:
+        scale, bias = (None, bias) if norm[0] is None else fold(bias, *norm)
+        return self._function(
+            input,
+            weight,
+            bias,
+            *self.geometry,
+            activation=self.activation,
+            prelu_weight=slope,
+            scale=scale,
+            residual=residual,
+        )
+
+
+class MLPStep(Step):
+    def fused(self, input: Tensor, residual: Any, *held: Any) -> Tensor:
+        first, second = self._weights(held[::2])
+        return functional.mlp(input, first, held[1], second, held[3], activation=self.activation, residual=residual)
+
+
+class GatedMLPStep(Step):
+    def fused(self, input: Tensor, residual: Any, *held: Any) -> Tensor:
+        gate, up, down = self._weights(held[::2])
+        biases = dict(zip(("gate_bias", "up_bias", "down_bias"), held[1::2]))
+        return functional.gated_mlp(input, gate, up, down, activation=self.activation, residual=residual, **biases)
+
+
+class GateStep(Step):
+    def operands(self, chain: Chain) -> list[Any]:
+        return [chain.halves[1]]
+
+    def fused(self, gate: Tensor, residual: None, up: Tensor) -> Tensor:
+        return functional.gated_activation(gate, up, activation=self.activation)
+
+
+def step_for(chain: Chain) -> Step:
+    return {"mlp": MLPStep, "gated_mlp": GatedMLPStep, "gated_activation": GateStep}.get(chain.op, LayerStep)(chain)
+
+
+def substitute(chain: Chain, step: Step) -> None:
+    """Turn the chain's last node into a call of `step`. Other chains refer to that node, so it must stay."""
+    output = chain.output
+    for node in reversed(chain.waiting()):
+        output.append(node)
+    for reader in chain.readers():
+        for node in set(reader.all_input_nodes).intersection(chain.nodes[:-1]):
+            reader.replace_input_with(node, chain.input if reads(reader) == "rank" else output)
+    output.args, output.kwargs = tuple(step.arguments(chain)), {}
+    output.op, output.target = "call_function", step
+    for node in reversed(chain.nodes[:-1]):
+        node.graph.erase_node(node)

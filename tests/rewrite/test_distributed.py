@@ -1,0 +1,106 @@
+"""Two gloo processes on the loopback interface. Each runs this file as a script."""
+
+import copy
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import fusedact
+from tests.rewrite.compare import TOLERANCE, Gated, layer, mlp, twins
+
+WORLD = 2
+
+
+def check_training(wrapped, plain, expected):
+    """Two steps on a shard of the batch each equal two unfused steps on the whole."""
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (wrapped, plain)]
+    for batch in torch.randn(2, WORLD, 4, 8):
+        with fusedact.record() as calls:
+            wrapped(batch[dist.get_rank()]).square().mean().backward()
+        assert [call.op for call in calls] == expected
+        plain(batch).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in wrapped.parameters()]
+    assert_close(whole, list(plain.parameters()), **TOLERANCE)
+
+
+def blocks():
+    return nn.Sequential(mlp(), Gated(), layer())
+
+
+def data_parallel(mesh):
+    fused, plain = twins(blocks())
+    check_training(nn.parallel.DistributedDataParallel(fused), plain, ["mlp", "gated_mlp", "linear"])
+
+
+def fully_sharded(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    for fuse_first in (True, False):
+        plain = blocks()
+        model = copy.deepcopy(plain)
+        if fuse_first:
+            fusedact.fuse(model)
+        for module in (model[0], model[1], model):
+            fully_shard(module, mesh=mesh)
+        if not fuse_first:
+            fusedact.fuse(model)
+        check_training(model, plain, ["mlp", "gated_mlp", "linear"])
+        check_training(fusedact.unfuse(model), plain, [])
+
+
+def tensor_parallel(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    x = torch.randn(4, 8)
+    fused, plain = twins(nn.Sequential(*mlp(), nn.ReLU()))
+    parallelize_module(fused, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    with fusedact.record() as calls, pytest.warns(UserWarning, match="no longer fused"):
+        assert_close(fused(x) + 0, plain(x), **TOLERANCE)
+
+    # With no hooks to give it away, each rank's product is a partial sum, which must not be activated.
+    fused, plain = twins(layer())
+    fused[0].weight = nn.Parameter(distribute_tensor(plain[0].weight.detach(), mesh, [Shard(1)]))
+    fused[0].bias = nn.Parameter(distribute_tensor(plain[0].bias.detach(), mesh, [Replicate()]))
+    with fusedact.record() as more:
+        assert_close(fused(distribute_tensor(x, mesh, [Shard(1)])).full_tensor(), plain(x), **TOLERANCE)
+    assert not calls and not more
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or not dist.is_available(), reason="needs gloo and an interface named lo")
+@pytest.mark.parametrize("scenario", ["data_parallel", "fully_sharded", "tensor_parallel"])
+def test_two_processes(scenario, tmp_path):
+    command = [sys.executable, "-m", "tests.rewrite.test_distributed", scenario, str(tmp_path / "store")]
+    options = {
+        "env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        "cwd": Path(__file__).parents[2],
+    }
+    ranks = [subprocess.Popen([*command, str(rank)], **options) for rank in range(WORLD)]
+    try:
+        assert [process.wait(timeout=300) for process in ranks] == [0] * WORLD
+    finally:
+        for process in ranks:
+            process.kill()
+
+
+if __name__ == "__main__":
+    from torch.distributed.device_mesh import init_device_mesh
+
+    name, store, rank = sys.argv[1:]
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), WORLD, int(rank))
+    torch.manual_seed(0)
+    globals()[name](init_device_mesh("cpu", (WORLD,)))
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,65 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fusedact
+from fusedact import functional
+from tests.rewrite.compare import Block, layer, mlp, net, reasons, trained
+
+
+def test_lists_and_prints_chains():
+    branching = net(lambda self, x: self.fc(x) if x.sum() > 0 else x, fc=nn.Linear(8, 8))
+    report = fusedact.explain(fusedact.fuse(nn.ModuleDict({"ffn": mlp(), "odd": branching})))
+    assert [(chain.layers, chain.pattern, chain.route) for chain in report.fused] == [
+        (("ffn.0", "ffn.2"), "mlp[gelu]", None)
+    ]
+    assert [entry.name for entry in report.skipped] == ["odd"]
+    for text in ("ffn.0", "mlp[gelu]", "branches on a value", "1 fused, 1 skipped"):
+        assert text in str(report)
+
+
+def test_previews_an_unfused_model_without_changing_it():
+    model = layer()
+    report = fusedact.explain(model, torch.randn(5, 8))
+    assert report.fused[0].route is not None and "1 would be fused" in str(report)
+    assert type(model) is nn.Sequential
+
+
+@pytest.mark.parametrize("route", ["unfused", "library"])
+def test_shows_the_route_taken(route):
+    model = fusedact.fuse(layer())
+    with fusedact.options(route=route):
+        report = fusedact.explain(model, torch.randn(5, 8))
+    assert [chain.route for chain in report.fused] == [route]
+    assert report.fused[0].reason and report.difference < 1e-5
+
+
+def test_shows_a_chain_that_fell_back_or_did_not_run():
+    model = net(
+        lambda self, x: self.used(x), used=nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval(), unused=layer()
+    )
+    report = fusedact.explain(fusedact.fuse(model), torch.randn(2, 8, 8))
+    assert [(chain.name, chain.route) for chain in report.fused] == [("used.0", "unfused")]
+    assert [entry.name for entry in report.skipped] == ["unused.0"]
+
+
+def test_difference_is_measured(monkeypatch):
+    monkeypatch.setattr(functional, "linear", lambda x, weight, bias, **_: F.relu(F.linear(x, weight, bias)) + 0.25)
+    assert fusedact.explain(fusedact.fuse(layer()), torch.randn(5, 8)).difference == pytest.approx(0.25, abs=1e-5)
+
+
+def test_leaves_buffers_inputs_and_generator_alone():
+    model = fusedact.fuse(nn.Sequential(nn.ReLU(inplace=True), trained(Block()), nn.Dropout())).train()
+    x = torch.randn(2, 4, 5, 6)
+    before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
+    assert fusedact.explain(model, x).difference == 0
+    torch.testing.assert_close((model.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
+
+
+def test_names_a_module_added_after_fuse():
+    model = fusedact.fuse(nn.ModuleList([layer()]))
+    model.append(layer())
+    assert "call fuse again" in reasons(model)["1.0"]

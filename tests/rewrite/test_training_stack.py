@@ -1,0 +1,109 @@
+"""Checkpointing, autocast, LoRA and offloading around a fused model."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fusedact
+from tests.rewrite.compare import (
+    BFLOAT16,
+    TOLERANCE,
+    Block,
+    Gated,
+    assert_same,
+    layer,
+    mlp,
+    net,
+    reasons,
+    trained,
+    twins,
+)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing(reentrant):
+    def forward(self, x):
+        return checkpoint(self.blocks, x, use_reentrant=reentrant)
+
+    fused, plain = twins(net(forward, blocks=nn.Sequential(mlp(), Gated(), layer(), nn.Dropout(0.5))))
+    x, gradients = torch.randn(8, 8, requires_grad=True), []
+    with fusedact.record() as calls:
+        for model in (fused, plain):
+            torch.manual_seed(0)
+            model(x).square().sum().backward()
+            gradients.append([parameter.grad for parameter in model.parameters()])
+    assert_close(*gradients, **TOLERANCE)
+    assert [call.op for call in calls] == ["mlp", "gated_mlp", "linear"] * 2
+
+
+def test_autocast_keeps_a_float32_residual_stream():
+    model = net(lambda self, x: (x + self.first(x), self.second(x)), first=mlp(), second=Gated())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert assert_same(*twins(model), torch.randn(5, 8), tolerance=BFLOAT16) == ["mlp", "gated_mlp"]
+
+
+@pytest.mark.parametrize(("dtype", "calls"), [(torch.float32, 1), (torch.bfloat16, 2)])
+def test_autocast_does_not_promote_an_in_place_sum(dtype, calls):
+    fused, plain = twins(trained(Block()))
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        assert len(assert_same(fused, plain, torch.randn(2, 4, 5, 6, dtype=dtype), tolerance=BFLOAT16)) == calls
+
+
+def test_gradient_penalty():
+    x, gradients = torch.randn(5, 8, requires_grad=True), []
+    for model in twins(nn.Sequential(mlp(), layer(nn.Tanh()))):
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        gradients.append(torch.autograd.grad(slope.square().sum(), list(model.parameters())))
+    assert_close(*gradients, **TOLERANCE)
+
+
+def with_lora(model, targets):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(3)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+
+
+@pytest.mark.slow
+def test_lora_before_fuse():
+    fused, plain = twins(with_lora(nn.Sequential(Gated(), mlp(), layer()), ["gate", "up", "down", "1.0"]))
+    assert assert_same(fused, plain, torch.randn(5, 8)) == ["gated_activation", "linear"]
+
+
+@pytest.mark.slow
+def test_lora_after_fuse_and_merged_again():
+    models, x = twins(nn.Sequential(Gated(), mlp())), torch.randn(5, 8)
+    before = models[0](x)
+    fused, plain = (with_lora(model, ["gate", "up", "down", "1.0", "1.2"]) for model in models)
+    with pytest.warns(UserWarning, match="no longer fused") as caught:
+        assert assert_same(fused, plain, x) == ["gated_activation"]
+    assert len(caught) == 1
+    assert not torch.allclose(fused(x), before)
+    assert "cannot be traced" in reasons(fused)["base_model.model.1.0"]
+    with fused.disable_adapter():
+        assert_close(fused(x), before, **TOLERANCE)
+    assert assert_same(fused.merge_and_unload(), plain.merge_and_unload(), x) == ["gated_mlp", "mlp"]
+
+
+@pytest.mark.slow
+def test_lora_on_our_layers():
+    with pytest.raises(ValueError, match="not supported"):  # rather than relu(Wx) + BAx
+        with_lora(nn.Sequential(fusedact.nn.FusedLinear(8, 8, activation="relu")), ["0"])
+    block = fusedact.nn.FusedMLP(8, 16, activation="relu")
+    plain = net(lambda self, x: self.fc2(self.fc1(x).relu()), **copy.deepcopy(dict(block.named_children())))
+    assert_same(with_lora(block, ["fc1"]), with_lora(plain, ["fc1"]), torch.randn(5, 8))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_accelerates_offloading_after_fuse():
+    accelerate = pytest.importorskip("accelerate")
+    fused, plain = twins(nn.Sequential(Gated(), mlp()).eval())
+    accelerate.cpu_offload(fused, execution_device=torch.device("cpu"))
+    with pytest.warns(UserWarning, match="no longer fused: it has its forward replaced") as caught:
+        assert assert_same(fused, plain, torch.randn(5, 8)) == ["gated_activation"]
+    assert len(caught) == 1
+    assert "forward replaced" in reasons(fused)["1.0"]

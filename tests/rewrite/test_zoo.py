@@ -1,0 +1,158 @@
+"""Real architectures, from torchvision, timm and transformers."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import fusedact
+from tests.rewrite.compare import assert_same, patterns, results, trained, twins
+
+pytestmark = pytest.mark.slow
+
+
+def torchvision_model(name):
+    models = pytest.importorskip("torchvision").models
+    if name != "vit":
+        return models.get_model(name, num_classes=10)
+    model = models.VisionTransformer(64, 16, num_layers=3, num_heads=2, hidden_dim=64, mlp_dim=128)
+    nn.init.normal_(model.heads.head.weight, std=0.1)  # its zeros would hide everything before it
+    return model
+
+
+def timm_model(name):
+    options = {"img_size": 64, "depth": 3} if name.startswith("vit") else {}
+    return pytest.importorskip("timm").create_model(name, num_classes=10, **options)
+
+
+def transformers_model(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 128}
+    config = transformers.AutoConfig.for_model(
+        name, vocab_size=99, bos_token_id=1, eos_token_id=2, use_cache=False, **sizes
+    )
+    return transformers.AutoModel.from_config(config)
+
+
+# With each model, the number of activations that follow a layer, or a layer and its BatchNorm.
+ZOO = [
+    (torchvision_model, "resnet18", 17),
+    (torchvision_model, "resnet50", 49),
+    (torchvision_model, "mobilenet_v2", 35),
+    (torchvision_model, "mobilenet_v3_small", 42),
+    (torchvision_model, "efficientnet_b0", 65),
+    (torchvision_model, "convnext_tiny", 18),
+    (torchvision_model, "vit", 3),
+    (timm_model, "resnet18", 17),
+    (timm_model, "resnet50", 49),
+    (timm_model, "mobilenetv2_100", 35),
+    (timm_model, "mobilenetv3_small_100", 42),
+    (timm_model, "efficientnet_b0", 65),
+    (timm_model, "convnext_tiny", 18),
+    (timm_model, "vit_tiny_patch16_224", 3),
+    (transformers_model, "bert", 4),
+    (transformers_model, "gpt2", 3),
+    (transformers_model, "llama", 3),
+]
+
+
+def activations_called(model, x):
+    """Counted by hooks on the unfused model, so that the numbers above do not come from the matcher."""
+    names = ("relu", "silu", "gelu", "swish", "sigmoid", "tanh")
+    called = []
+    kinds = [module for module in model.modules() if any(name in type(module).__name__.lower() for name in names)]
+    handles = [module.register_forward_hook(lambda *_: called.append(1)) for module in kinds]
+    model(x)
+    for handle in handles:
+        handle.remove()
+    return len(called)
+
+
+def assert_near(actual, expected, tolerance):
+    """Relative to the largest element, since a deep network's scale is arbitrary."""
+    scale = max(tensor.abs().max().item() for tensor in expected if tensor is not None)
+    assert scale > 0
+    assert_close(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+@pytest.mark.parametrize(("build", "name", "activations"), ZOO, ids=[f"{b.__name__}-{name}" for b, name, _ in ZOO])
+def test_architecture(build, name, activations):
+    model = trained(build(name)).to(memory_format=torch.channels_last)
+    for parameter_name, parameter in model.named_parameters():
+        if parameter_name.endswith(("layer_scale", "gamma")):  # ConvNeXt's 1e-6 would hide its blocks
+            nn.init.constant_(parameter, 0.5)
+    text = build is transformers_model
+    x = torch.randint(99, (2, 12)) if text else torch.randn(2, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+    fused, plain = twins(model)
+
+    with torch.no_grad():
+        assert activations_called(plain, x) == activations
+        with fusedact.record() as calls:
+            outputs = results(fused, x)["outputs"]
+        assert sum(call.activation != "linear" for call in calls) == activations
+        expected = results(plain, x)["outputs"]
+        assert_near(outputs, expected, 1e-4)
+        assert_near(results(fusedact.fuse(copy.deepcopy(plain), freeze=True), x)["outputs"], expected, 1e-4)
+
+    # In float32, rounding flips a few of a deep network's million ReLUs, and each flip moves a gradient. So the rewrite
+    # is checked in float64, and the fused ops' own gradients on the models whose activations are smooth.
+    smooth = not any(word in pattern for pattern in patterns(fused) for word in ("relu", "hard"))
+    for dtype, tolerance in [(torch.float32, 1e-3)] * smooth + [(torch.float64, 1e-9)]:
+        for training in (False, True):
+            actual, expected = (
+                results(m.to(dtype).train(training), x if text else x.to(dtype)) for m in (fused, plain)
+            )
+            for key in ("outputs", "gradients"):
+                assert_near(actual[key], expected[key], tolerance)
+            assert_close(actual["buffers"], expected["buffers"], rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("convolution", ["Conv2dSame", "StdConv2d"])
+@pytest.mark.parametrize("freeze", [False, True])
+def test_timm_subclasses_are_matched_by_what_they_compute(convolution, freeze):
+    layers = pytest.importorskip("timm.layers")
+    model = nn.Sequential(getattr(layers, convolution)(4, 8, 3, 2), layers.BatchNormAct2d(8, act_layer=nn.SiLU))
+    fused, plain = twins(trained(model), freeze=freeze)
+    assert patterns(fused) == ["conv2d + batch_norm + silu"]
+    with torch.set_grad_enabled(not freeze):
+        for size in (7, 8):
+            assert assert_same(fused, plain, torch.randn(2, 4, size, 6)) == ["conv2d"]
+
+
+@pytest.mark.filterwarnings("ignore:fuse found nothing")
+def test_every_activation_class_of_transformers():
+    activations = pytest.importorskip("transformers.activations")
+    found = {}
+    for name in activations.ACT2FN.keys() - {"xielu"}:  # that one looks for a CUDA extension
+        fused, plain = twins(nn.Sequential(nn.Linear(8, 8), activations.ACT2FN[name]))
+        assert_same(fused, plain, torch.randn(5, 8) * 20)
+        found[name] = patterns(fused)
+    expected = {"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_python": "gelu", "relu2": "relu_squared"}
+    for name in ("gelu", "silu", "quick_gelu", "mish", *expected):
+        assert found[name] == [f"linear + {expected.get(name, name)}"]
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_pretrained_resnet_gives_the_same_top_five(freeze):
+    model = pytest.importorskip("timm").create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True)
+    fused, plain = twins(model.eval().to(memory_format=torch.channels_last), freeze=freeze)
+    images = nn.functional.interpolate(torch.randn(4, 3, 14, 14), 224, mode="bicubic")
+    with fusedact.record() as calls:
+        assert torch.equal(fused(images).topk(5).indices, plain(images).topk(5).indices)
+    assert len(calls) == 20
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_pretrained_gpt2_gives_the_same_text(freeze):
+    transformers = pytest.importorskip("transformers")
+    name = "distilbert/distilgpt2"
+    prompt = transformers.AutoTokenizer.from_pretrained(name)("The fastest way to the station is", return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    expected = model.generate(**prompt, max_new_tokens=20, do_sample=False)
+    with fusedact.record() as calls:
+        actual = fusedact.fuse(model, freeze=freeze).generate(**prompt, max_new_tokens=20, do_sample=False)
+    assert torch.equal(actual, expected)
+    assert sum(call.activation == "gelu_tanh" for call in calls) == 6 * 20
