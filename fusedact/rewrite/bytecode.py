@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import itertools
 from collections.abc import Iterator
 from types import CodeType
 
@@ -48,6 +47,17 @@ def _names(step: dis.Instruction) -> tuple[str, ...]:
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)  # Python 3.13 pairs up loads and stores
 
 
+def _is_guarded(steps: list[dis.Instruction], index: int) -> bool:
+    """Whether the value that `steps[index]` consumes is a constant, a global or an attribute."""
+    if steps[index].is_jump_target:
+        return False
+    if not steps[index - 1].opname.startswith("CALL"):
+        return steps[index - 1].opname.startswith(_GUARDED_LOADS)
+    operands = ("PRECALL", "LOAD_CONST", "LOAD_ATTR", "LOAD_FAST")
+    callee = next(step for step in reversed(steps[: index - 1]) if not step.opname.startswith(operands))
+    return (callee.opname, callee.argval) == ("LOAD_GLOBAL", "getattr")
+
+
 def _identity_tests(code: CodeType) -> set[str]:
     """The local variables that are tested with `is`.
 
@@ -63,18 +73,16 @@ def _identity_tests(code: CodeType) -> set[str]:
                 raise Untraceable(_BLIND_TEST)
         elif not step.opname.endswith("_NONE"):
             continue
-        subject = steps[index - 1]
-        if steps[index].is_jump_target or not subject.opname.startswith(_LOCAL_LOADS + _GUARDED_LOADS):
+        if steps[index - 1].opname.startswith(_LOCAL_LOADS) and not steps[index].is_jump_target:
+            last_test[_names(steps[index - 1])[-1]] = step.offset
+        elif not _is_guarded(steps, index):
             raise Untraceable(_BLIND_TEST)
-        if subject.opname.startswith(_LOCAL_LOADS):
-            last_test[_names(subject)[-1]] = step.offset
 
     loops = any(step.opcode in dis.hasjrel + dis.hasjabs and step.argval <= step.offset for step in steps)
-    for source, step in itertools.pairwise(steps):
-        if not step.opname.startswith(_STORES):
-            continue
-        computed = step.is_jump_target or not source.opname.startswith(_GUARDED_LOADS)
-        if computed and any(name in last_test and (loops or step.offset < last_test[name]) for name in _names(step)):
+    for index, step in enumerate(steps):
+        stored = _names(step) if step.opname.startswith(_STORES) else ()
+        tested_later = any(name in last_test and (loops or step.offset < last_test[name]) for name in stored)
+        if tested_later and not _is_guarded(steps, index):
             raise Untraceable(_BLIND_TEST)
     return set(last_test)
 

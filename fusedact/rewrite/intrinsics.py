@@ -47,6 +47,8 @@ def _isinstance(tracer: Tracer, value: Any, classes: Any) -> Any:
     if type(value) is not Symbol:
         return isinstance(real(value), real(classes))
     options = real(classes) if type(classes) is tuple else (real(classes),)
+    if "class" in value._node.meta:
+        return issubclass(value._node.meta["class"], options)
     if value._kind == "tensor" and issubclass(Tensor, options):
         return True
     if value._kind == "tensor" and all(issubclass(cls, (tuple, list, dict, str, numbers.Number)) for cls in options):

@@ -111,7 +111,9 @@ class _Matcher:
                 continue
             chain = Chain("gated_activation", (*spelling.nodes, product), spelling=spelling, halves=(gate, up))
             written = [node.args[0] for node in chain.nodes if mutates(node)]
-            if up in written or (gate in written and (operation(gate) == "getitem" or only_user(gate) is None)):
+            if up in written or (gate in written and operation(gate) == "getitem"):  # a half is a view
+                continue
+            if not set(users(gate)) <= set(chain.nodes):
                 continue
             if not chain.obstacle() and self.taken.isdisjoint(chain.nodes):
                 self.taken.update(chain.nodes)

@@ -41,12 +41,12 @@ def is_torch_op(function: Any) -> bool:
 def _spelling(node: Node) -> str | None:
     target: Any = node.target
     if node.op == "call_method":
-        return None if target == "__call__" else target
+        return None if target.startswith("__") else target
     if node.op != "call_function":
         return None
     if is_torch_op(target):
         return target.__name__.removeprefix("special_")
-    if isinstance(target, BuiltinFunctionType) and target.__module__ in ("_operator", "math"):
+    if isinstance(target, BuiltinFunctionType) and target.__module__ == "_operator":
         name = target.__name__
         return f"{name[1:]}_" if name in _INPLACE_OPERATORS else name.rstrip("_")
     return target.__name__ if target in (getattr, len, min, max, int, float, torch.Size) else None

@@ -49,13 +49,20 @@ def _is_small(module: nn.Module) -> bool:
     return next(itertools.islice(module.modules(), _MAX_MODULES, None), None) is None
 
 
-def _crossed(chain: Chain) -> set[str]:
-    """The children that must be inlined to see this chain. Empty if it lies within one, whose own plan will find it."""
-    scopes = [node.meta["scope"] for node in chain.nodes]
-    if scopes[0] and all(scope[:1] == scopes[0][:1] for scope in scopes):
-        return set()
-    passed = [*chain.halves, *between(chain.nodes[0], chain.output)]
-    return {"", *itertools.chain(*scopes, *(node.meta["scope"] for node in passed))}
+def _home(chain: Chain) -> tuple[str, ...]:
+    """The scope of the innermost module that holds the whole chain."""
+    levels = zip(*(node.meta["scope"] for node in chain.nodes))
+    return tuple(paths[0] for paths in itertools.takewhile(lambda paths: len(set(paths)) == 1, levels))
+
+
+def _needed(chains: list[Chain], idle: set[str]) -> set[str]:
+    """The children to inline. A chain within a child that is merely called is left to that child's own plan."""
+    needed = set(idle)
+    for chain in sorted(chains, key=lambda chain: len(_home(chain))):
+        if needed.issuperset(_home(chain)):
+            for node in (*chain.nodes, *chain.halves, *between(chain.nodes[0], chain.output)):
+                needed.update(node.meta["scope"])
+    return needed
 
 
 def _blocked(tracer: Tracer) -> dict[str, str]:
@@ -96,20 +103,18 @@ def make_plan(
     chains, misses = match(tracer.graph, mlps=not freeze)
     skipped = {layer.path: reason for node, reason in misses.items() if (layer := Layer.at(node))}
     blocked = _blocked(tracer)
-    crossed = set().union(*map(_crossed, chains))
-    if not crossed:
+    if all(map(_home, chains)):
         return Plan(compile_plan(tracer.guards, None, original, title), [], skipped, blocked)
 
     # Call the children that no chain crosses: they have plans of their own, and then need no guards here. Those that
     # cannot be inlined are tried again, so that the plan is dropped once they can.
-    keep = crossed | idle | tracer.transparent
-    if not tracer.inlined <= keep:
-        called = tracer.inlined - keep
+    if called := tracer.inlined - _needed(chains, idle | tracer.transparent):
         narrow = Tracer(module, lambda child, scope: scope[-1] not in called and wide(child, scope), as_if_eval)
         with contextlib.suppress(Exception):  # the method may need to know more than a call tells it
             narrow.trace(method, args, kwargs)
-            simplify(narrow.graph)
-            tracer, (chains, _) = narrow, match(narrow.graph, mlps=not freeze)
+            if _needed(chains, set()) <= narrow.inlined:
+                simplify(narrow.graph)
+                tracer, (chains, _) = narrow, match(narrow.graph, mlps=not freeze)
 
     fusions = []
     for chain in chains:

@@ -149,14 +149,15 @@ def _bypass(module: nn.Module, method: str) -> str | None:
 
 @contextlib.contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not buffer.is_meta]
     devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     try:
         with torch.random.fork_rng(devices):
             yield
     finally:
         for buffer, values in buffers:
-            buffer.data.copy_(values)  # through .data, so that a frozen model keeps its snapshot
+            if not torch.equal(buffer, values):
+                buffer.detach().copy_(values)
 
 
 def _observe(model: nn.Module, report: Report, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
@@ -192,7 +193,7 @@ def _observe(model: nn.Module, report: Report, args: tuple[Any, ...], kwargs: di
     for name, module in model.named_modules():
         for plans in sites[module].plans.values() if module in sites else ():
             for step, entry in (item for plan in plans for item in _entries(name, plan).items() if item[0] in routes):
-                route, reason = (", ".join(dict.fromkeys(column)) for column in zip(*routes[step]))
+                route, reason = (" / ".join(dict.fromkeys(column)) for column in zip(*routes[step]))
                 fused.append(dataclasses.replace(entry, route=route, reason=reason))
     ran = {layer for entry in fused for layer in entry.layers}
     idle = [

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _CONSTANTS = (int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.memory_format)
 _SINGLETONS = (type, ModuleType, FunctionType, BuiltinFunctionType)  # guarded by identity; other objects by type
 _ABSENT = object()
+HOOKS_RAN = "<hooks>"  # listed among the escaped paths, since a hook can reach anything
 
 
 def is_constant(value: Any) -> bool:
@@ -45,8 +46,9 @@ def lineage(path: str) -> list[str]:
 
 def unswapped(cls: type, name: str) -> type:
     """The class whose attribute does the work: `cls` itself, unless `fuse` overrode this method."""
-    base = getattr(inspect.getattr_static(cls, name, None), "_fusedact_base", None)
-    return cls if base is None else unswapped(base, name)
+    function = inspect.getattr_static(cls, name, None)
+    override, base = getattr(function, "_fusedact_override", (_ABSENT, cls))
+    return unswapped(base, name) if override is function else cls  # functools.wraps copies the mark onto wrappers
 
 
 @dataclass
@@ -134,6 +136,7 @@ class _Globals(dict):
 
     def __getitem__(self, name: str) -> Any:
         if name in self.namespace:
+            self.shadows.check_settled(self.namespace[name], name)
             return self.shadows.wrap(self.namespace[name], f"{self.shadows.guards.constant(self.namespace)}[{name!r}]")
         return self.shadows.fixed(vars(builtins)[name])
 
@@ -199,12 +202,18 @@ class Shadows:
             self.copies[source] = copy, type(container)(copy)
         return self.copies[source][0]
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, since: int = 0) -> None:
         def identities(container: Any) -> list[int]:
             return list(map(id, [*container, *container.values()] if isinstance(container, dict) else container))
 
-        if any(identities(copy) != identities(original) for copy, original in self.copies.values()):
+        recent = itertools.islice(reversed(self.copies.values()), len(self.copies) - since)
+        if any(identities(copy) != identities(original) for copy, original in recent):
             raise Untraceable("changes a list or dict that outlives the call")
+
+    def check_settled(self, value: Any, name: str) -> None:
+        """Guards run before the call, so they cannot vouch for the places where hooks usually leave their findings."""
+        if HOOKS_RAN in self.escaped and (value is None or isinstance(value, (list, dict))):
+            raise Untraceable(f"reads {name} after a hook that may have changed it")
 
     def function(self, cls: type, name: str) -> Shadow:
         """The Python function `cls.name`, as it was before `fuse`."""
@@ -244,6 +253,8 @@ class Shadows:
         item = getattr(value, name, _ABSENT)
         if not isinstance(item, (Tensor, nn.Module)) and not self.escaped.keys().isdisjoint(lineage(path)):
             raise Untraceable(f"reads {path} after a call that may have changed it")
+        if name in own and (value is self.tracer.root or not isinstance(value, nn.Module)):
+            self.check_settled(item, name)
         if item is _ABSENT:
             guards.require(f"not hasattr({found.source}, {name!r})")
             raise AttributeError(f"{type(value).__name__} has no attribute {name}")

@@ -64,27 +64,31 @@ class Site:
         """The method's result, or MISS if the original has to run."""
         if module.training and self.settings.freeze:
             raise RuntimeError(
-                f"{self.name or type(module).__name__} is in training mode, but fuse(model, freeze=True) made the "
+                f"{self._title(module)} is in training mode, but fuse(model, freeze=True) made the "
                 "model a snapshot for inference. Call model.eval(), or fusedact.unfuse(model) to train it again"
             )
         for plan in self.plans.get(method, ()):
             if (result := plan.run(module, args, kwargs)) is not MISS:
                 return result
+        if any(isinstance(value, Proxy) for value in (*args, *kwargs.values())):  # fx is tracing the model
+            return MISS
+        if len(self.plans.setdefault(method, [])) >= _MAX_PLANS:
+            self.settings.warn_once(
+                f"{self._title(module)} runs unfused: what its {method} reads has changed too often"
+            )
+            return MISS
         # Dynamo, having given up on a caller's frame, would otherwise go on to compile the tracer.
         replan = torch.compiler.disable(self._replan) if "torch._dynamo" in sys.modules else self._replan
-        new = replan(module, method, args, kwargs)
-        return MISS if new is None else new.run(module, args, kwargs)
+        return replan(module, method, args, kwargs).run(module, args, kwargs)
 
-    def _replan(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Plan | None:
-        if any(isinstance(value, Proxy) for value in (*args, *kwargs.values())):
-            return None
-        plans = self.plans.setdefault(method, [])
-        if len(plans) >= _MAX_PLANS:
-            where = self.name or type(module).__name__
-            self.settings.warn_once(f"{where} runs unfused: what its {method} reads has changed too often")
-            return None
+    def _title(self, module: nn.Module) -> str:
+        return self.name or type(module).__name__
+
+    def _replan(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Plan:
         plan = self.plan(module, method, args, kwargs)
-        plans.insert(0, plan)
+        self.plans[method].insert(0, plan)
+        if plan.failure and self.expected:
+            self.settings.warn_once(f"{self._title(module)}.{method} is no longer fused: {plan.failure}")
         for layer in sorted(self.expected & plan.blocked.keys()):
             self.settings.warn_once(f"{join(self.name, layer)} is no longer fused: {plan.blocked[layer]}")
         return plan
@@ -95,13 +99,14 @@ def _override(base: type, name: str) -> Callable[..., Any]:
         # Compilers, exporters and tracers get the original, which they can read and which needs no fusedact to load.
         if not torch.compiler.is_compiling() and not torch._C._get_tracing_state():
             site = self.__dict__.get(SITE)  # a slice of a Sequential has our class and no site
-            if site is not None and (result := site.run(self, name, args, kwargs)) is not MISS:
+            outermost = getattr(type(self), name) is method  # a plan stands for the whole method, wrappers included
+            if site is not None and outermost and (result := site.run(self, name, args, kwargs)) is not MISS:
                 return result
         return getattr(base, name)(self, *args, **kwargs)
 
     method.__code__ = method.__code__.replace(co_name=name)  # Dynamo counts recompilations by code object
     functools.update_wrapper(method, getattr(base, name))
-    method._fusedact_base = base  # type: ignore[attr-defined]
+    method._fusedact_override = method, base  # type: ignore[attr-defined]
     return method
 
 

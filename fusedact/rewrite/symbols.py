@@ -72,8 +72,8 @@ class Symbol:
 
     __str__ = __repr__ = __format__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Untraceable("calls a computed value")
+    def __call__(self, *args: Any, **kwargs: Any) -> Symbol:
+        return self._tracer.call_opaque(self, args, kwargs, "calls a computed value")
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise Untraceable(f"writes the attribute {name} of a tensor")

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.fx import Graph, Node
@@ -18,14 +18,23 @@ from fusedact.rewrite import intrinsics
 from fusedact.rewrite.bytecode import Untraceable, WritesGlobal, audit, instruction_at
 from fusedact.rewrite.guards import Guards
 from fusedact.rewrite.nodes import is_torch_op, reads
-from fusedact.rewrite.shadows import Shadow, Shadows, is_constant, is_traced, origin, real
+from fusedact.rewrite.shadows import HOOKS_RAN, Shadow, Shadows, is_constant, is_traced, origin, real
 from fusedact.rewrite.symbols import Kind, Symbol
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Mark = tuple[int, int, int, int, bool]
 
 _MAX_PATHS = 16  # through one function: a handful of input checks, and no more
+
+
+class Mark(NamedTuple):
+    """How much had been recorded at some point of a trace."""
+
+    nodes: int
+    guards: int
+    copies: int
+    escaped: int
+    formatted: bool
 
 
 def expect(condition: Any, expected: bool) -> None:
@@ -39,7 +48,9 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _holds_mutable(values: Any) -> bool:
-    return any(type(item) in (list, dict, set) or (type(item) is tuple and _holds_mutable(item)) for item in values)
+    """Whether there is a list, an iterator or the like, whose changes the tracer would not see."""
+    others = [item for item in values if type(item) not in (Symbol, Shadow) and not is_constant(item)]
+    return any(type(item) is not tuple or _holds_mutable(item) for item in others)
 
 
 def _is_deliberate(error: Exception) -> bool:
@@ -93,11 +104,13 @@ class Tracer:
     def _argument(self, value: Any, source: str) -> Any:
         if value is None or isinstance(value, (bool, str)):
             return self.shadows.wrap(value, source)
+        node = self._add("placeholder", source)
         if isinstance(value, Tensor):
             self.guards.require(f"isinstance({source}, {self.guards.constant(Tensor)})")
-        else:
-            self.guards.identical(f"type({source})", type(value))
-        return Symbol(self, self._add("placeholder", source), "tensor" if isinstance(value, Tensor) else "value")
+            return Symbol(self, node, "tensor")
+        self.guards.identical(f"type({source})", type(value))
+        node.meta["class"] = type(value)
+        return Symbol(self, node, "value")
 
     def _add(self, op: str, target: Any, args: Args = (), kwargs: Kwargs | None = None) -> Node:
         node = self.graph.create_node(op, target, args, kwargs, name="n")
@@ -160,7 +173,7 @@ class Tracer:
         if method := origin(callee).method:
             return method[0](method[1], *args, **kwargs)
         if not isinstance(function, FunctionType) or function.__module__.startswith("fusedact."):
-            return self._call_opaque(callee, args, kwargs, "calls a function that cannot be traced")
+            return self.call_opaque(callee, args, kwargs, "calls a function that cannot be traced")
         mark = self._mark()
         try:
             return self._run(function, args, kwargs)
@@ -171,9 +184,9 @@ class Tracer:
                 raise
             self._rewind(mark)
             reason = describe(error).removeprefix("it ")
-            return self._call_opaque(callee, args, kwargs, reason)
+            return self.call_opaque(callee, args, kwargs, reason)
 
-    def _call_opaque(self, callee: Shadow, args: Args, kwargs: Kwargs, reason: str) -> Symbol:
+    def call_opaque(self, callee: Shadow | Symbol, args: Args, kwargs: Kwargs, reason: str) -> Symbol:
         """Add a call that the plan makes as the original did. It must not be able to change what was traced."""
         paths = [origin(leaf).path for leaf in _leaves((callee, args, kwargs)) if type(leaf) is Shadow]
         if "" in paths or _holds_mutable((*args, *kwargs.values())):
@@ -190,6 +203,7 @@ class Tracer:
             mark, self._scope = self._mark(), (*outer, path)
             try:
                 result = self._run(real(self.shadows.function(type(module), "forward")), (child, *args), kwargs)
+                self.shadows.check_unchanged(since=mark.copies)
                 self.inlined.add(path)
                 if args and result is args[0]:
                     self.transparent.add(path)
@@ -199,7 +213,9 @@ class Tracer:
                 meta["refused"] = f"is a {type(module).__name__} that cannot be traced: {describe(error)}"
             finally:
                 self._scope = outer
-        result = self._call_opaque(child, args, kwargs, f"hands a list or dict to {path}")
+        result = self.call_opaque(child, args, kwargs, f"hands a mutable object to {path}")
+        if any(GLOBAL_HOOKS) or any(map(has_hooks, module.modules())):
+            self.shadows.escaped[HOOKS_RAN] = None
         self.shadows.attribute(child, "training")  # guarded, because in the other mode a chain may cross this child
         result._node.meta.update(meta, layer=is_layer(module))
         return result
@@ -236,7 +252,7 @@ class Tracer:
             self._rewind(mark)
             self._decisions, self._branches = decisions, 0
             result = rebound(*args, **kwargs)
-            if self.formatted and not mark[-1]:
+            if self.formatted and not mark.formatted:
                 raise Untraceable("formats a computed value")
             return result
 
@@ -261,8 +277,8 @@ class Tracer:
             except Exception as error:
                 if not (decisions and _is_deliberate(error)):
                     raise
-            only_checks &= all(node.meta.get("metadata") for node in self._nodes[mark[0] :])
-            read |= {reads(node) or "shape" for node in self._nodes[mark[0] :] if self._reads_argument(node)}
+            only_checks &= all(node.meta.get("metadata") for node in self._nodes[mark.nodes :])
+            read |= {reads(node) or "shape" for node in self._nodes[mark.nodes :] if self._reads_argument(node)}
             if _holds_mutable((*args, *kwargs.values())):  # each path would change it again
                 break
             if True not in decisions:
@@ -282,7 +298,8 @@ class Tracer:
         return any(not source.meta.get("metadata") for source in node.all_input_nodes)
 
     def _mark(self) -> Mark:
-        return len(self._nodes), len(self.guards), len(self.shadows.copies), len(self.shadows.escaped), self.formatted
+        shadows = self.shadows
+        return Mark(len(self._nodes), len(self.guards), len(shadows.copies), len(shadows.escaped), self.formatted)
 
     def _rewind(self, mark: Mark) -> None:
         nodes, guards, copies, escaped, self.formatted = mark

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import fusedact
+from fusedact.rewrite.backend import rewrite_graph
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}  # float32 sums in another order
 BFLOAT16 = {"rtol": 0.05, "atol": 0.1}  # the fused ops round once where eager rounds after each op
@@ -45,6 +46,11 @@ def twins(model, **options):
     return fusedact.fuse(model, **options), plain
 
 
+def pair(forward, **attributes):
+    """Twins with this forward and a linear layer `fc`."""
+    return twins(net(forward, fc=nn.Linear(8, 8), **attributes))
+
+
 def patterns(model):
     return [chain.pattern for chain in fusedact.explain(model).fused]
 
@@ -60,7 +66,7 @@ def results(model, *args, **kwargs):
     outputs = model(*(x.clone() if torch.is_tensor(x) else x for x in leaves), **kwargs)
     outputs = [y for y in tree_leaves(outputs) if torch.is_tensor(y)]
     sources = [x for x in (*leaves, *model.parameters()) if torch.is_tensor(x) and x.requires_grad]
-    loss = sum((y * torch.randn(y.shape, dtype=y.dtype)).sum() for y in outputs)
+    loss = sum((y * torch.randn(y.shape).to(y)).sum() for y in outputs)
     gradients = torch.autograd.grad(loss, sources, allow_unused=True) if torch.is_grad_enabled() else ()
     return {"outputs": outputs, "gradients": gradients, "buffers": list(model.buffers())}
 
@@ -71,6 +77,22 @@ def assert_same(fused, plain, *args, tolerance=TOLERANCE, **kwargs):
         actual = results(fused, *args, **kwargs)
     assert_close(actual, results(plain, *args, **kwargs), **tolerance)
     return [call.op for call in calls]
+
+
+def compile_and_list(model, **options):
+    """Compile with our rewrite and AOTAutograd, and list the fused ops of each forward graph."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+
+    def forward_compiler(module, inputs):
+        names = [str(node.target).split(".") for node in module.graph.nodes]
+        graphs.append([name[1] for name in names if name[0] == "fusedact"])
+        return make_boxed_func(module)
+
+    aot = aot_autograd(fw_compiler=forward_compiler, bw_compiler=lambda module, inputs: make_boxed_func(module))
+    return torch.compile(model, backend=lambda module, inputs: aot(rewrite_graph(module), inputs), **options), graphs
 
 
 class Block(nn.Module):

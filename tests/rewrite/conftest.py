@@ -2,6 +2,6 @@ import pytest
 import torch
 
 
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+@pytest.fixture
+def x():
+    return torch.randn(5, 8)

@@ -8,12 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fusedact
-from fusedact.rewrite.backend import backend, rewrite_graph
+from fusedact.rewrite.backend import backend
 from tests.rewrite.compare import (
     BFLOAT16,
     TOLERANCE,
@@ -21,14 +20,13 @@ from tests.rewrite.compare import (
     Gated,
     Transposed,
     assert_same,
+    compile_and_list,
     layer,
     mlp,
     net,
     trained,
     twins,
 )
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*boxed arguments")
 
 
 @pytest.fixture(autouse=True)
@@ -39,19 +37,6 @@ def _fresh_dynamo():
 def everything():
     gpt2 = nn.Sequential(Transposed(8, 16), net(lambda self, z: z * torch.sigmoid(1.702 * z)), Transposed(16, 8))
     return trained(nn.Sequential(Block(), nn.Flatten(2), nn.Linear(30, 8), nn.Tanh(), Gated(), mlp(), gpt2))
-
-
-def compile_and_list(model, **options):
-    """Compile with our rewrite and AOTAutograd, and list the fused ops of each forward graph."""
-    graphs = []
-
-    def forward_compiler(module, inputs):
-        names = [str(node.target).split(".") for node in module.graph.nodes]
-        graphs.append([name[1] for name in names if name[0] == "fusedact"])
-        return module
-
-    aot = aot_autograd(fw_compiler=forward_compiler, bw_compiler=lambda module, inputs: module)
-    return torch.compile(model, backend=lambda module, inputs: aot(rewrite_graph(module), inputs), **options), graphs
 
 
 @pytest.mark.parametrize("fused_first", [False, True])
@@ -141,6 +126,15 @@ def test_backend_with_inductor(training):
     with torch.set_grad_enabled(training):
         calls = assert_same(compiled, model, torch.randn(2, 4, 5, 6))
     assert calls == ["conv2d", "conv2d", "linear", "gated_mlp", "mlp", "mlp"]
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_compile_caches_tell_activations_apart():
+    for slope in (0.1, 0.7):  # the rewritten graphs read the same, since the slope lives in the step
+        torch.compiler.reset()
+        model = layer(nn.LeakyReLU(slope))
+        assert assert_same(torch.compile(model, backend=backend), model, torch.randn(5, 8)) == ["linear"]
 
 
 @pytest.mark.slow

@@ -186,6 +186,11 @@ def test_a_block_never_costs_a_layer_its_activation():
     check(nn.Sequential(*layer(), *layer(), nn.Linear(8, 2)), ["linear + relu", "mlp[relu]"])
 
 
+def test_chains_inside_a_child_that_another_chain_crosses():
+    inner = nn.Sequential(*layer(), layer(nn.Tanh()), nn.LayerNorm(8), nn.Linear(8, 8))
+    check(net(lambda self, x: self.inner(x) + x, inner=inner), ["linear + relu", "linear + tanh", "linear + residual"])
+
+
 def test_packed_gate_and_up():
     def forward(self, x):
         gate, up = self.both(x).chunk(2, dim=-1)

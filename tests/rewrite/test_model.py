@@ -75,6 +75,18 @@ def test_other_instances_are_untouched(image):
     assert not calls
 
 
+def test_a_class_that_wraps_the_fused_one():
+    class Doubled:
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    fused, plain = twins(layer())
+    for model in (fused, plain):
+        model.__class__ = type("Wrapped", (Doubled, type(model)), {})
+    assert_same(fused, plain, torch.randn(5, 8))
+    assert assert_same(fusedact.fuse(fused), plain, torch.randn(5, 8)) == ["linear"]
+
+
 def test_data_parallel_replicas_use_their_own_weights():
     fused, other, x = fusedact.fuse(layer()), layer(), torch.randn(5, 8)
     fused(x)
@@ -248,11 +260,11 @@ def test_bad_arguments(call, error, message):
         call()
 
 
-def test_small_model_through_the_triton_kernels():
-    pytest.importorskip("triton")
+def test_small_model_through_the_triton_kernels(triton):
     depthwise = nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), nn.ReLU6())
     model = nn.Sequential(Block(), depthwise, nn.Flatten(), nn.Linear(16, 8), nn.Tanh(), Gated(), mlp())
-    fused, plain = twins(trained(model))
-    with fusedact.testing.interpreted(), fusedact.record() as calls:
-        assert_same(fused, plain, torch.randn(2, 4, 4, 4))
+    fused, plain = twins(trained(model).to(triton.device))
+    with fusedact.record() as calls:
+        assert_same(fused, plain, torch.randn(2, 4, 4, 4, device=triton.device))
     assert [call.route for call in calls] == ["triton"] * 6
+    assert len(triton.launches) > len(calls)

@@ -1,8 +1,8 @@
 """Python that could mislead a trace. Each forward has a chain, and must behave as written, fused or not."""
 
+import copy
 import random
 import sys
-import types
 import weakref
 
 import pytest
@@ -11,23 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedact
-from tests.rewrite.compare import Block, assert_same, layer, net, reasons, trained, twins
+from tests.rewrite.compare import Block, assert_same, layer, net, pair, reasons, trained, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse found nothing")
 
-SCALE = 1.0
 CALLS = 0
-CONFIG = types.SimpleNamespace(scale=1.0)
-SCALES = {"scale": 1.0}
-
-
-def pair(forward, **attributes):
-    return twins(net(forward, fc=nn.Linear(8, 8), **attributes))
-
-
-@pytest.fixture
-def x():
-    return torch.randn(5, 8)
 
 
 def test_tracing_has_no_side_effects(capsys):
@@ -85,6 +73,40 @@ def test_state_that_a_child_changes(x):
         assert_same(fused, plain, x)
 
 
+@pytest.mark.parametrize("store", ["feature", "features"])
+def test_state_that_a_hook_leaves(x, store):
+    def forward(self, x):
+        self.backbone(x)
+        return F.relu(self.fc(self.feature if store == "feature" else self.features[-1]))
+
+    def keep(model, output):
+        model.feature = output
+        model.features.append(output)
+
+    plain = net(forward, backbone=layer(), fc=nn.Linear(8, 8), feature=None, features=[x])
+    fused = copy.deepcopy(plain)
+    for model in (fused, plain):
+        model.backbone[1].register_forward_hook(lambda _, args, output, model=model: keep(model, output))
+    fusedact.fuse(fused)
+    for step in range(2):
+        assert_same(fused, plain, x + step)
+
+
+def test_a_stateful_child_costs_its_parent_nothing(x):
+    def log(self, x):
+        self.log.append(1)
+        return x
+
+    fused, plain = pair(lambda self, x: nn.Softmax(-1)(F.relu(self.fc(self.child(x)))), child=net(log, log=[]))
+    assert assert_same(fused, plain, x) == ["linear"]
+    assert fused.child.log == [1]
+
+
+def test_special_methods_called_by_name(x):
+    fused, plain = pair(lambda self, x: x.__add__(1) * F.relu(self.fc(x)))
+    assert assert_same(fused, plain, x) == ["linear"]
+
+
 def test_random_numbers_are_drawn_at_each_call(x):
     fused, plain = pair(lambda self, x: F.relu(self.fc(x)) * torch.rand(8) * random.random())
     outputs = []
@@ -94,37 +116,6 @@ def test_random_numbers_are_drawn_at_each_call(x):
         outputs.append([model(x), model(x)])
     torch.testing.assert_close(*outputs)
     assert len(fusedact.explain(fused).fused) == 1
-
-
-def test_plain_tensor_attributes_are_read_at_each_call(x):
-    fused, plain = pair(lambda self, x: F.relu(self.fc(x)) * (self.gain + 1), gain=torch.ones(8))
-    fused(x)
-    fused.gain = plain.gain = torch.randn(8)
-    assert assert_same(fused, plain, x) == ["linear"]
-
-
-@pytest.mark.parametrize(
-    ("read", "change"),
-    [
-        (lambda: SCALE, lambda patch: patch.setitem(globals(), "SCALE", 3.0)),
-        (lambda: CONFIG.scale, lambda patch: patch.setattr(CONFIG, "scale", 3.0)),
-        (lambda: SCALES["scale"], lambda patch: patch.setitem(SCALES, "scale", 3.0)),
-        (lambda: getattr(CONFIG, "other", 1.0), lambda patch: patch.setattr(CONFIG, "other", 3.0, raising=False)),
-    ],
-)
-def test_mutable_globals(x, monkeypatch, read, change):
-    fused, plain = pair(lambda self, x: F.relu(self.fc(x)) * read())
-    assert assert_same(fused, plain, x) == ["linear"]
-    change(monkeypatch)
-    assert assert_same(fused, plain, x) == ["linear"]
-
-
-def test_mutable_closure(x):
-    slope = 0.1
-    fused, plain = pair(lambda self, x: F.leaky_relu(self.fc(x), slope))
-    fused(x)
-    slope = 0.7
-    assert assert_same(fused, plain, x) == ["linear"]
 
 
 def test_global_writes(x, monkeypatch):
@@ -149,7 +140,7 @@ def test_isinstance(x):
 
     fused, plain = pair(forward)
     assert assert_same(fused, plain, x) == ["linear"]
-    assert_same(fused, plain, (x,))
+    assert assert_same(fused, plain, (x,)) == ["linear"]
 
 
 def checks_directly(self, x):
@@ -243,17 +234,6 @@ def test_input_checks_still_raise(x):
         fused(torch.randn(8))
 
 
-def test_optional_arguments(x):
-    def forward(self, x, mask=None, *, flip=False, gain=1.0):
-        y = F.relu(self.fc(x)) * gain
-        y = y if mask is None else y * mask
-        return {"y": -y if flip else y}
-
-    fused, plain = pair(forward)
-    for args, kwargs in [((), {}), ((x,), {}), ((None,), {"flip": True}), ((), {"gain": 2.0}), ((), {"gain": 3.0})]:
-        assert assert_same(fused, plain, x, *args, **kwargs) == ["linear"]
-
-
 def test_super_and_module_lists(x):
     class Base(nn.Module):
         def forward(self, x):
@@ -268,39 +248,6 @@ def test_super_and_module_lists(x):
     model = Derived()
     model.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
     assert assert_same(*twins(model), x) == ["linear"] * 3
-
-
-def test_patched_functions_and_classes(x, monkeypatch):
-    fused, plain = twins(layer())
-    fused(x)
-    monkeypatch.setattr(F, "relu", lambda z, inplace: torch.sin(z))
-    assert_same(fused, plain, x)
-    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight)
-    assert_same(fused, plain, x)
-    monkeypatch.setattr(nn.Sequential, "forward", lambda self, x: self[0](x) * 2)
-    assert_same(fused, plain, x)
-
-
-def test_changed_attributes_and_children(x):
-    fused, plain = twins(layer(nn.LeakyReLU(0.1)))
-    fused(x)
-    for model in (fused, plain):
-        model[1].negative_slope = 0.5
-        model[0].bias = None
-    assert assert_same(fused, plain, x) == ["linear"]
-    for model in (fused, plain):
-        model[1] = nn.Tanh()
-        model.append(nn.Softmax(-1))
-    assert assert_same(fused, plain, x) == ["linear"]
-
-
-def test_an_attribute_that_keeps_changing(x):
-    fused, plain = twins(layer(nn.LeakyReLU(0.1)))
-    with pytest.warns(UserWarning, match="changed too often") as caught:
-        for step in range(12):
-            fused[1].negative_slope = plain[1].negative_slope = step / 20
-            assert_same(fused, plain, x)
-    assert len(caught) == 1
 
 
 def test_intermediates_are_freed_early(x):

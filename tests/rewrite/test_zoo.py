@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fusedact
-from tests.rewrite.compare import assert_same, patterns, results, trained, twins
+from tests.rewrite.compare import assert_same, compile_and_list, patterns, results, trained, twins
 
 pytestmark = pytest.mark.slow
 
@@ -107,6 +107,41 @@ def test_architecture(build, name, activations):
             for key in ("outputs", "gradients"):
                 assert_near(actual[key], expected[key], tolerance)
             assert_close(actual["buffers"], expected["buffers"], rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("build", "name", "expected"),
+    [
+        (torchvision_model, "resnet18", {"conv2d": 20}),
+        (transformers_model, "gpt2", {"mlp": 3}),
+        (transformers_model, "llama", {"gated_mlp": 3}),
+    ],
+)
+@torch.no_grad()
+def test_compile_backend(build, name, expected):
+    model = trained(build(name))
+    x = torch.randint(99, (2, 12)) if build is transformers_model else torch.randn(2, 3, 64, 64)
+    compiled, graphs = compile_and_list(model)
+    assert_near(results(compiled, x)["outputs"], results(model, x)["outputs"], 1e-4)
+    assert {op: sum(graph.count(op) for graph in graphs) for op in expected} == expected
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
+def test_transformers_keep_less_for_backward(name):
+    def kept(model):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            model(torch.randint(99, (2, 12)))
+        return sum(storages.values())
+
+    fused, plain = twins(transformers_model(name))
+    hidden = 2 * 12 * 128 * 4  # bytes
+    assert kept(plain) - kept(fused) >= 3 * hidden * (2 if name == "llama" else 1)
 
 
 @pytest.mark.parametrize("convolution", ["Conv2dSame", "StdConv2d"])
