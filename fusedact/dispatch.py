@@ -172,7 +172,7 @@ def _obstacle(activation: Activation, tensors: Sequence[Any], plain: bool) -> st
 
 
 def _autocast_dtype(tensor: Any) -> torch.dtype | None:
-    if not isinstance(tensor, Tensor) or not torch.amp.is_autocast_available(tensor.device.type):
+    if not isinstance(tensor, Tensor) or tensor.device.type not in ("cpu", "cuda"):
         return None
     return torch.get_autocast_dtype(tensor.device.type) if torch.is_autocast_enabled(tensor.device.type) else None
 

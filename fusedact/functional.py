@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fusedact.activations import ActivationLike, resolve
 from fusedact.activations import activation as with_params
 from fusedact.dispatch import dispatch
-from fusedact.ops.convolution import Conv2d, DepthwiseConv2d, geometry
+from fusedact.ops.convolution import Conv2d, DepthwiseConv2d
 from fusedact.ops.layer import Layer
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
 from fusedact.ops.mlp import GATED_ACTIVATION, GATED_MLP, MLP
@@ -70,7 +70,7 @@ def conv2d(
 
     `padding` may also be `((top, bottom), (left, right))`, or "same" at any stride.
     """
-    op = Conv2d(*geometry(stride, padding, dilation, groups))
+    op = Conv2d.of(stride, padding, dilation, groups)
     return _layer(op, activation, input, weight, *_per_channel(bias, scale, residual, prelu_weight))
 
 
@@ -88,7 +88,7 @@ def depthwise_conv2d(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`conv2d` with a group for each input channel. `weight` is `(channels * multiplier, 1, kh, kw)`."""
-    op = DepthwiseConv2d(*geometry(stride, padding, dilation, 0))
+    op = DepthwiseConv2d.of(stride, padding, dilation, 0)
     return _layer(op, activation, input, weight, *_per_channel(bias, scale, residual, prelu_weight))
 
 
@@ -107,6 +107,8 @@ def apply_activation(
         named = resolve(activation)
         if named.name in ("leakyrelu", "leaky_relu"):
             activation = with_params(named.name, **dict.fromkeys(named.params, leakyrelu_alpha))
+    if isinstance(x, Tensor) and isinstance(prelu_weight, Tensor):
+        x = _grown(x, prelu_weight.shape)
     return _layer(APPLY_ACTIVATION, activation, x, None, None, None, None, prelu_weight)
 
 
@@ -165,6 +167,14 @@ def _layer(op: Layer, activation: ActivationLike, *tensors: Any) -> Tensor:
 def on_dimension_1(slope: Tensor, rank: int) -> Tensor:
     """An nn.PReLU's weight, shaped to broadcast against a tensor of this rank."""
     return slope.reshape(()) if slope.numel() == 1 else slope.reshape(-1, *[1] * (rank - 2))
+
+
+def _grown(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """`x` broadcast along the axes where only `shape` is larger than 1: TensorFlow.js lets PReLU's slope do that."""
+    rank = max(x.dim(), len(shape))
+    own, other = [(1,) * (rank - len(sizes)) + tuple(sizes) for sizes in (x.shape, shape)]
+    grown = tuple([b if a == 1 else a for a, b in zip(own, other)])
+    return x if grown == tuple(x.shape) else x.expand(grown)
 
 
 def _per_channel(*operands: Any) -> list[Any]:

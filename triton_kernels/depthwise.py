@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +19,10 @@ from fusedact.triton_kernels.stage import Epilogue, Kernel, Prepared, Stage
 from fusedact.triton_kernels.tile import Tile, multiple
 from fusedact.triton_kernels.tiling import STRIP, depthwise_tile
 from fusedact.triton_kernels.window import Image, Window, gather, image_of, is_channels_last, output_dims
+
+# Where they lie, a thread's filters take four times as many loads as its pixels. From this many outputs on, that
+# costs more than a launch that copies the filters with their channels contiguous.
+REPACK_FROM = 2**20
 
 
 class Stencil(NamedTuple):
@@ -142,8 +146,7 @@ def _plan(input: Layout, weight: Layout, stencil: Stencil, epilogue: Epilogue) -
     batch_dims, c, h, w = output_dims(output)
     batch, channels, height, width = shape = (1, *output.shape)[-4:]
     channels_last = is_channels_last(output)
-    # Where they lie, a thread's filters take four times as many loads as its pixels. A large layer repays a tiny copy.
-    repacks = channels_last and output.numel >= 2**20 and weight.strides[0] != 1
+    repacks = channels_last and output.numel >= REPACK_FROM and weight.strides[0] != 1
     weight = Layout.dense(weight.shape, weight.dtype, (1, 2, 3, 0)) if repacks else weight
     N, across = (channels, width) if channels_last else (width, channels)
     M = batch * cdiv(height, len(stencil.terms)) * across

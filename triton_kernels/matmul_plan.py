@@ -17,7 +17,7 @@ from fusedact.triton_kernels.matmul import matmul_pointer, matmul_tma
 from fusedact.triton_kernels.pointwise import plan_pointwise
 from fusedact.triton_kernels.stage import Epilogue, Kernel, Stage, Tensors
 from fusedact.triton_kernels.tile import view_of
-from fusedact.triton_kernels.tiling import MatmulShape, Tiling, matmul_tiling
+from fusedact.triton_kernels.tiling import Block, MatmulShape, Tiling, matmul_tiling
 
 
 class Sizes(NamedTuple):
@@ -63,9 +63,9 @@ def plan_matmul(
     *,
     tf32: bool,
     col_dims: Sequence[int] | None = None,
-    choice: int = 0,
+    block: Block = None,
 ) -> Kernel:
-    """`a @ b` for each of `bs`, then `epilogue`. `choice` picks a later tiling than the rules' first.
+    """`a @ b` for each of `bs`, then `epilogue`. `block` overrides the tile rules.
 
     The output's columns are `col_dims`, by default the last dimension, and the others are its rows. `a` is (*rows, K)
     and each `b` is (*rows, K, *columns), both up to broadcasting. Nothing may be empty.
@@ -100,7 +100,7 @@ def plan_matmul(
         vectorized=all(operand.layout.vectorizes for operand in inputs),
         splittable=len(bs) == 1 and not any(epilogue.sums),
     )
-    tiling = matmul_tiling(shape, gpu, choice)
+    tiling = matmul_tiling(shape, gpu, block)
     if tiling.slices:
         return _plan_tma(inputs, result, epilogue, tiling, gpu)
     if tiling.splits == 1:

@@ -53,8 +53,7 @@ class Epilogue(NamedTuple):
         return Footprint(stored, sum(full), any(self.sums))
 
     def index_type(self, *inputs: Layout) -> Any:
-        layouts = [layout for layout in (self.output, *self.operands, *inputs) if layout]
-        return index_type(*(max(layout.span, layout.numel) for layout in layouts))
+        return index_type(*(layout.span for layout in (self.output, *self.operands, *inputs) if layout))
 
 
 class Kernel(Protocol):

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from fusedact.triton_kernels.launch import Gpu, cdiv, power_of_two
 
+Block = tuple[int, int] | None  # a matmul tile's rows and columns
+BLOCKS = [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
+
 
 class Footprint(NamedTuple):
     """What an epilogue asks of a kernel, in bytes for each element of a tile."""
@@ -71,16 +74,13 @@ def _snug(count: int, high: int, low: int) -> int:
     return block
 
 
-def matmul_tiling(shape: MatmulShape, gpu: Gpu, choice: int = 0) -> Tiling:
-    """The likely fastest of the tilings that fit this card, or for tuning, a later `choice`."""
+def matmul_tiling(shape: MatmulShape, gpu: Gpu, block: Block = None) -> Tiling:
+    """The likely fastest of the tilings that fit this card, or the one with this `block` if that fits."""
     tallest, widest = power_of_two(shape.M, 16, 128), power_of_two(shape.N, 16, 256)
-    blocks = dict.fromkeys((min(m, tallest), min(n, widest)) for m, n in _BLOCKS)
+    blocks = dict.fromkeys((min(m, tallest), min(n, widest)) for m, n in BLOCKS)
     tilings = [tiling for m, n in blocks if (tiling := _tiling(m, n, shape, gpu))]
-    tilings.sort(key=lambda tiling: _estimate(tiling, shape, gpu))
-    return tilings[min(choice, len(tilings) - 1)]
-
-
-_BLOCKS = [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
+    wanted = block and (min(block[0], tallest), min(block[1], widest))
+    return min(tilings, key=lambda tiling: (tiling[:2] != wanted, _estimate(tiling, shape, gpu)))
 
 
 def _estimate(tiling: Tiling, shape: MatmulShape, gpu: Gpu) -> float:
@@ -126,7 +126,7 @@ def _depth(area: int, shape: MatmulShape, gpu: Gpu) -> int:
 def _largest_area(shape: MatmulShape, gpu: Gpu, tma: bool) -> int:
     """The accumulator elements that leave enough registers for the loads and the epilogue."""
     if tma:
-        return 128 * 256 if gpu.capability == 90 else 128 * 128
+        return 128 * 256 if gpu.capability == 90 and shape.epilogue.stored <= 4 else 128 * 128
     if not shape.vectorized or not shape.tensor_cores or shape.itemsize == 4 or shape.epilogue.loaded:
         return 128 * 64
     return 128 * 128

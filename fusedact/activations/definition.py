@@ -32,6 +32,7 @@ class Definition:
     fast: tuple[Any, Any] | None = None  # a cheaper (forward, backward) that is accurate enough for 16-bit results
     check: Callable[..., None] | None = None  # raises ValueError for parameters that make no sense
     variant: Callable[..., Definition | None] | None = None  # another definition for some parameters
+    finer: Definition | None = None  # for the activation alone in 16 bits, if a rounded output would cost accuracy
     digest: str = ""  # of a user's definition, so that compile caches notice when it changes
 
 

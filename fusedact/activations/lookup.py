@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import math
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -56,7 +55,7 @@ def activation(name: str, **params: float | None) -> Activation:
             raise ValueError(f"Activation {name!r} has no parameter {key!r}; its parameters: {known}")
         if value is not None and not isinstance(value, (float, int, Real)):
             raise TypeError(f"Parameter {key!r} of {name!r} must be a number, got {type(value).__name__}")
-        if value is not None and math.isnan(value):
+        if value != value:  # Dynamo cannot trace math.isnan of a symbolic float
             raise ValueError(f"Parameter {key!r} of {name!r} must not be NaN")
     given = {key: value for key, value in params.items() if value is not None}
     return bind(name, tuple([float(given.get(key, default)) for key, default in defaults.items()]))

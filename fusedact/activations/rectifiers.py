@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedact.activations.definition import declare
+from fusedact.activations.definition import TABLE, Definition, declare
 from fusedact.triton_kernels.language import jit, libdevice, tl
 
 aten = torch.ops.aten
@@ -182,7 +182,8 @@ _declare_leaky("leakyrelu", {"alpha": 0.2}, None)  # TensorFlow.js's spelling an
 def _prelu(z: Tensor, slope: Tensor) -> Tensor:
     slope = slope.to(z.dtype)
     on_dim_1 = 2 <= z.dim() <= slope.dim() + 1 and slope.shape[1 - z.dim()] == slope.numel()
-    if on_dim_1 or slope.numel() == 1:  # one kernel, but it takes no other shapes
+    # F.prelu is one kernel, but it takes no other shapes, and autocast would narrow a float32 residual stream in it.
+    if (on_dim_1 or slope.numel() == 1) and not torch._C._is_any_autocast_enabled():
         return F.prelu(z, slope.reshape(-1))
     return torch.where(z > 0, z, z * slope)
 
@@ -213,23 +214,23 @@ def _elu_input_backward(dy: tl.tensor, z: tl.tensor, alpha: tl.tensor) -> tl.ten
     return tl.where(z <= 0, dy * alpha * libdevice.exp(z), dy)
 
 
-_ELU = declare(
+_ELU_FROM_INPUT = Definition(
     "elu",
     F.elu,
     _elu,
-    _elu_backward,
-    lambda dy, y, alpha: aten.elu_backward(dy, alpha, 1, 1, True, y),
-    saves="output",
+    _elu_input_backward,
+    lambda dy, z, alpha: aten.elu_backward(dy, alpha, 1, 1, False, z),
     defaults={"alpha": 1.0},
     inplace=F.elu_,
     module=nn.ELU,
-    variant=lambda alpha: _ELU_FROM_INPUT if alpha < 0 else None,  # a positive output can come from either side
 )
-_ELU_FROM_INPUT = replace(
-    _ELU,
-    backward=_elu_input_backward,
-    gradient=lambda dy, z, alpha: aten.elu_backward(dy, alpha, 1, 1, False, z),
-    saves="input",
+TABLE["elu"] = replace(
+    _ELU_FROM_INPUT,
+    backward=_elu_backward,
+    gradient=lambda dy, y, alpha: aten.elu_backward(dy, alpha, 1, 1, True, y),
+    saves="output",
+    variant=lambda alpha: _ELU_FROM_INPUT if alpha < 0 else None,  # a positive output can come from either side
+    finer=_ELU_FROM_INPUT,  # y + alpha cancels as y nears -alpha
 )
 
 
@@ -275,7 +276,7 @@ declare(
     F.celu,
     _celu,
     _celu_backward,
-    lambda dy, z, alpha: aten.elu_backward(dy, 1, 1, 1 / alpha, False, z),
+    lambda dy, z, alpha: aten.elu_backward(dy, alpha, 1, 1 / alpha, False, z),
     defaults={"alpha": 1.0},
     inplace=F.celu_,
     inverse=lambda y, alpha: torch.where(y > 0, y, alpha * (y / alpha).clamp(min=-1).log1p()),

@@ -13,7 +13,7 @@ from fusedact.autograd.function import FusedFunction
 from fusedact.autograd.rules import Wanted, add
 from fusedact.ops.base import Problem
 from fusedact.ops.epilogue import LINEAR, activate
-from fusedact.ops.matmul import input_gradient, weight_gradient
+from fusedact.ops.matmul import as_matrix, input_gradient, weight_gradient
 from fusedact.ops.mlp import DOWN_BIAS, DOWN_WEIGHT, GATE_BIAS, GATE_WEIGHT, INPUT, RESIDUAL, UP_BIAS, UP_WEIGHT
 from fusedact.policy.options import STATE
 from fusedact.triton_kernels.launch import Gpu
@@ -91,9 +91,9 @@ class FusedBlockFunction(FusedFunction):
         if needs[INPUT]:
             result[INPUT] = input_gradient(route, d_gate, gate_weight)
             if up_weight is not None:
-                d_input = result[INPUT].flatten(0, -2) if dy.dim() > 1 else result[INPUT][None]
-                d_up = d_up.reshape(d_input.shape[0], up_weight.shape[0])
-                result[INPUT] = torch.addmm(d_input, d_up, up_weight).reshape(result[INPUT].shape)
+                result[INPUT] = torch.addmm(as_matrix(result[INPUT]), as_matrix(d_up), up_weight).reshape(
+                    dy.shape[:-1] + up_weight.shape[1:]
+                )
         return result
 
 

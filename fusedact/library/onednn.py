@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -73,6 +73,15 @@ def convolution(dtype: torch.dtype, geometry: tuple[Any, ...], activation: Activ
         add = ("add", None, None, [], None)
         return lambda input, weight, bias, residual: op.binary(input, residual, weight, _vector(bias), *geometry, *add)
     return lambda input, weight, bias, _: op.default(input, weight, _vector(bias), *geometry, *post)
+
+
+def overruns(input: Tensor, weight: Sequence[int], stride: tuple[int, int], padding: Sequence[int]) -> bool:
+    """Whether oneDNN's weight gradient could write past its workspace, and crash or be wrong.
+
+    It does for a strided 1x1 filter over channels_last input that has less than one block of channels:
+    https://github.com/uxlfoundation/oneDNN/issues/6035
+    """
+    return weight[2] * weight[3] == 1 and stride != (1, 1) and weight[1] < 16 and not any(padding) and input.is_cpu
 
 
 def _dense(matrix: Tensor) -> Tensor:

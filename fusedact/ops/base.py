@@ -12,6 +12,7 @@ from torch import Tensor
 from fusedact.activations import Activation
 from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.tiling import Block
 
 FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -58,6 +59,7 @@ class Work(NamedTuple):
     tail_bytes: float  # the size of the tensor that the epilogue works on
     tail_ops: int  # the pointwise kernels that plain PyTorch runs on it
     products: int = 1
+    saves_memory: bool = False  # the fused routes keep less for backward
 
 
 class Op(ABC):
@@ -119,8 +121,8 @@ class Op(ABC):
         """The unfused route: plain PyTorch ops."""
 
     @abstractmethod
-    def triton(self, problem: Problem, gpu: Gpu, choice: int = 0) -> Forward:
-        """Our kernels, with the tile rules' first tiling or a later `choice`."""
+    def triton(self, problem: Problem, gpu: Gpu, block: Block = None) -> Forward:
+        """Our kernels, with tiles of `block` where it is given and fits."""
 
     @abstractmethod
     def library(self, problem: Problem, gpu: Gpu | None) -> Forward:

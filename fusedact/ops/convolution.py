@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from fusedact.triton_kernels.depthwise_weight import plan_weight_gradient
 from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout
 from fusedact.triton_kernels.stage import Epilogue, Kernel
+from fusedact.triton_kernels.tiling import Block
 
 SAME = -1  # a padding that follows from the input's size
 
@@ -42,6 +44,14 @@ class Conv2d(Layer):
     dilation_h: int
     dilation_w: int
     groups: int
+
+    @classmethod
+    def of(cls, stride: Any, padding: Any, dilation: Any, groups: Any) -> Conv2d:
+        """From the arguments of `conv2d`."""
+        if not torch.compiler.is_compiling():
+            with contextlib.suppress(TypeError):  # an unhashable list, or the error that the last line raises again
+                return _cached(cls, stride, padding, dilation, groups)
+        return cls(*_geometry(stride, padding, dilation, groups))
 
     @property
     def geometry(self) -> list[int]:
@@ -110,7 +120,13 @@ class Conv2d(Layer):
         padding, rest = self._symmetric(input.shape, weight.shape)
         padded = input if rest is None else F.pad(input, rest)
         bias = None if bias is None else bias.reshape(-1)
-        return F.conv2d(padded, weight, bias, self.stride, padding, self.dilation, self.group_count(input.shape))
+        stride = self.stride
+        if onednn.overruns(input, weight.shape, stride, padding):
+            padded, stride = self._sampled(padded), (1, 1)
+        return F.conv2d(padded, weight, bias, stride, padding, self.dilation, self.group_count(input.shape))
+
+    def _sampled(self, input: Tensor) -> Tensor:
+        return input[..., :: self.stride_h, :: self.stride_w]
 
     def per_channel(self, operand: Sequence[int], weight: Sequence[int]) -> bool:
         return tuple(operand) == (weight[0], 1, 1)
@@ -123,12 +139,12 @@ class Conv2d(Layer):
         (top, _), (left, _) = self.padding(input.shape, weight.shape)
         return Window(self.stride, (top, left), self.dilation)
 
-    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, choice: int) -> Kernel:
+    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, block: Block) -> Kernel:
         input, weight = problem.layouts[:2]
         if self._is_depthwise(problem):
             return plan_depthwise(input, weight, self._window(problem), epilogue)
         groups = self.group_count(input.shape)
-        return plan_convolution(input, weight, self._window(problem), groups, epilogue, gpu, problem.tf32, choice)
+        return plan_convolution(input, weight, self._window(problem), groups, epilogue, gpu, problem.tf32, block)
 
     def vendor(self, problem: Problem, activation: Activation, residual: bool) -> Forward | None:
         input, weight = problem.layouts[:2]
@@ -148,7 +164,7 @@ class Conv2d(Layer):
                 None if input is None else _weight_gradient(d, Layout.of(input), window, w.like())(dz, input),
             )
 
-        wanted = [weight is not None, input is not None, False]
+        wanted = [weight is not None, input is not None]
         if not any(wanted):
             return None, None
         # Of a factor that was not saved, PyTorch reads only the shape and memory format.
@@ -158,8 +174,16 @@ class Conv2d(Layer):
         input = input if rest is None else F.pad(input, rest)
         if len(x.shape) == 3:
             dz, input = dz[None], input[None]
-        geometry = self.stride, padding, self.dilation, False, [0, 0], self.group_count(x.shape)
-        d_input, d_weight, _ = torch.ops.aten.convolution_backward(dz, input, weight, None, *geometry, wanted)
+
+        def backward(input: Tensor, stride: tuple[int, int], mask: list[bool]) -> Any:
+            geometry = stride, padding, self.dilation, False, [0, 0], self.group_count(x.shape)
+            return torch.ops.aten.convolution_backward(dz, input, weight, None, *geometry, [*mask, False])
+
+        if wanted[1] and onednn.overruns(input, w.shape, self.stride, padding):
+            d_input = backward(input, self.stride, [wanted[0], False])[0]
+            d_weight = backward(self._sampled(input), (1, 1), [False, True])[1]
+        else:
+            d_input, d_weight, _ = backward(input, self.stride, wanted)
         if wanted[0]:
             d_input = d_input if rest is None else F.pad(d_input, [-zeros for zeros in rest])
             d_input = d_input[0] if len(x.shape) == 3 else d_input
@@ -179,8 +203,12 @@ class DepthwiseConv2d(Conv2d):
         return input[-3]
 
 
-def geometry(stride: Any, padding: Any, dilation: Any, groups: Any) -> list[int]:
-    """Conv2d's fields, from the arguments of `conv2d`."""
+@lru_cache(256, typed=True)
+def _cached(cls: type[Conv2d], *arguments: Any) -> Conv2d:
+    return cls(*_geometry(*arguments))
+
+
+def _geometry(stride: Any, padding: Any, dilation: Any, groups: Any) -> list[int]:
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
             raise ValueError(f"padding must be 'same', 'valid' or numbers, got {padding!r}")

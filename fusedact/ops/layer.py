@@ -18,6 +18,7 @@ from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout
 from fusedact.triton_kernels.pointwise import plan_pointwise
 from fusedact.triton_kernels.stage import Epilogue, Kernel
+from fusedact.triton_kernels.tiling import Block
 
 INPUT, WEIGHT, BIAS, SCALE, RESIDUAL, SLOPE = range(6)
 
@@ -44,7 +45,7 @@ class Layer(Op):
         """Whether an operand of this shape has one value for each output channel, as `product` wants its bias."""
 
     @abstractmethod
-    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, choice: int) -> Kernel: ...
+    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, block: Block) -> Kernel: ...
 
     @abstractmethod
     def gradients(self, problem: Problem, route: str, dz: Tensor, input: Any, weight: Any) -> tuple[Any, Any]:
@@ -89,10 +90,10 @@ class Layer(Op):
         input, weight, bias, scale, residual, slope = tensors
         return activate(activation, self.preactivation(input, weight, bias, scale, residual), slope)
 
-    def triton(self, problem: Problem, gpu: Gpu, choice: int = 0) -> Forward:
+    def triton(self, problem: Problem, gpu: Gpu, block: Block = None) -> Forward:
         if problem.layouts[INPUT].numel == 0:  # the product is all zeros, and no kernel needs a case for that
             return self.library(problem, gpu)
-        kernel = self.kernel(problem, _forward_epilogue(problem), gpu, choice)
+        kernel = self.kernel(problem, _forward_epilogue(problem), gpu, block)
 
         def run(input: Tensor, weight: Any, bias: Any, scale: Any, residual: Any, slope: Any) -> Sequence[Any]:
             return kernel((input,) if weight is None else (input, weight), (scale, bias, residual, slope))

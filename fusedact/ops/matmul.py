@@ -18,6 +18,7 @@ from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout
 from fusedact.triton_kernels.matmul_plan import plan_matmul
 from fusedact.triton_kernels.stage import Epilogue, Kernel
+from fusedact.triton_kernels.tiling import Block
 
 
 class Matmul(Layer):
@@ -56,12 +57,12 @@ class Matmul(Layer):
     def scaled(self, weight: Tensor, scale: Tensor) -> Tensor:
         return self.rows(super().scaled(self.rows(weight), scale))
 
-    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, choice: int) -> Kernel:
+    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, block: Block) -> Kernel:
         a, b = problem.layouts[INPUT], self.right(problem.layouts[WEIGHT])
         col_dims = None if len(b.shape) > 1 else ()
         if len(a.shape) > 1 and len(b.shape) > 1:
             b = b.permute(*range(len(b.shape) - 2), None, -2, -1)  # the same for every row of a
-        return plan_matmul(a, [b], epilogue, gpu, tf32=problem.tf32, col_dims=col_dims, choice=choice)
+        return plan_matmul(a, [b], epilogue, gpu, tf32=problem.tf32, col_dims=col_dims, block=block)
 
     def vendor(self, problem: Problem, activation: Activation, residual: bool) -> Forward | None:
         input, weight = problem.layouts[INPUT], self.right(problem.layouts[WEIGHT])
@@ -126,16 +127,16 @@ class Linear(Matmul):
 
 def input_gradient(route: str, dz: Tensor, weight: Tensor) -> Tensor:
     """For a weight of (N, K)."""
-    return _mm(route, _matrix(dz), weight).reshape(*dz.shape[:-1], weight.shape[1])
+    return _mm(route, as_matrix(dz), weight).reshape(*dz.shape[:-1], weight.shape[1])
 
 
 def weight_gradient(route: str, dz: Tensor, input: Tensor, row_major: bool) -> Tensor:
     """(N, K), laid out like the weight, so that autograd need not copy it."""
-    dz, input = _matrix(dz), _matrix(input)
+    dz, input = as_matrix(dz), as_matrix(input)
     return _mm(route, dz.mT, input) if row_major else _mm(route, input.mT, dz).mT
 
 
-def _matrix(tensor: Tensor) -> Tensor:
+def as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 

@@ -17,6 +17,7 @@ from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout
 from fusedact.triton_kernels.matmul_plan import plan_matmul
 from fusedact.triton_kernels.pointwise import plan_pointwise
+from fusedact.triton_kernels.tiling import Block
 
 INPUT, GATE_WEIGHT, GATE_BIAS, UP_WEIGHT, UP_BIAS, DOWN_WEIGHT, DOWN_BIAS, RESIDUAL = range(8)
 
@@ -39,7 +40,7 @@ class GatedActivation(Op):
     def reference(self, activation: Activation, *tensors: Any) -> Tensor:
         return activate(activation, tensors[0]) * tensors[1]
 
-    def triton(self, problem: Problem, gpu: Gpu, choice: int = 0) -> Forward:
+    def triton(self, problem: Problem, gpu: Gpu, block: Block = None) -> Forward:
         kernel = _plan_gating(problem.activation, *problem.layouts)
         return Forward(lambda gate, up: kernel((gate, up), (None, None))[:1], kernel.name)
 
@@ -50,7 +51,9 @@ class GatedActivation(Op):
         return Forward(lambda gate, up: [conform(_gate(problem.activation, gate, up), output)], "PyTorch's kernels")
 
     def work(self, problem: Problem) -> Work:
-        return Work("pointwise", 0, nbytes(*problem.layouts, *problem.outputs), nbytes(*problem.outputs), 2)
+        return Work(
+            "pointwise", 0, nbytes(*problem.layouts, *problem.outputs), nbytes(*problem.outputs), 2, saves_memory=True
+        )
 
 
 @lru_cache(1024)
@@ -122,18 +125,18 @@ class Mlp(Op):
             hidden = hidden * LINEAR_OP.preactivation(input, up_weight, up_bias, None, None)
         return LINEAR_OP.preactivation(hidden, down_weight, down_bias, None, residual)
 
-    def triton(self, problem: Problem, gpu: Gpu, choice: int = 0) -> Forward:
+    def triton(self, problem: Problem, gpu: Gpu, block: Block = None) -> Forward:
         layouts = problem.layouts
         if not all(layouts[index].numel for index in self.factors):
             return self.library(problem, None)
         if layouts[UP_WEIGHT] is None:
-            return _join(problem, _plain(problem, LINEAR_OP.triton, gpu, choice), LINEAR_OP.triton(_last(problem), gpu))
+            return _join(problem, _plain(problem, LINEAR_OP.triton, gpu, block), LINEAR_OP.triton(_last(problem), gpu))
         hidden = _dense_output(layouts, GATE_WEIGHT)
         dtypes = (hidden.dtype, *(layout and layout.dtype for layout in problem.outputs[2:]))
         biases = layouts[GATE_BIAS], layouts[UP_BIAS]
         epilogue = kernel_epilogue(gated_forward, problem.activation, hidden, dtypes, biases)
         weights = [LINEAR_OP.right(layouts[index]) for index in (GATE_WEIGHT, UP_WEIGHT)]
-        kernel = plan_matmul(layouts[INPUT], weights, epilogue, gpu, tf32=problem.tf32, choice=choice)
+        kernel = plan_matmul(layouts[INPUT], weights, epilogue, gpu, tf32=problem.tf32, block=block)
 
         def first(input: Tensor, gate_weight: Tensor, gate_bias: Any, up_weight: Tensor, up_bias: Any) -> Sequence[Any]:
             return kernel((input, gate_weight, up_weight), (gate_bias, up_bias))
@@ -164,7 +167,8 @@ class Mlp(Op):
         hidden, gated = _dense_output(layouts, GATE_WEIGHT), layouts[UP_WEIGHT] is not None
         depth = layouts[INPUT].shape[-1] * (1 + gated) + layouts[DOWN_WEIGHT].shape[0]
         moved = nbytes(*layouts, *problem.outputs, hidden, hidden)
-        return Work("matmul", 2 * depth * hidden.numel, moved, nbytes(hidden), 1 + 2 * gated, products=2 + gated)
+        saves_memory = gated or problem.activation.saves == "input"
+        return Work("matmul", 2 * depth * hidden.numel, moved, nbytes(hidden), 1 + 2 * gated, 2 + gated, saves_memory)
 
 
 class GatedMlp(Mlp):

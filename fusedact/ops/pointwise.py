@@ -15,6 +15,7 @@ from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout
 from fusedact.triton_kernels.pointwise import plan_pointwise
 from fusedact.triton_kernels.stage import Epilogue, Kernel
+from fusedact.triton_kernels.tiling import Block
 
 
 class BiasActivation(Layer):
@@ -38,7 +39,7 @@ class BiasActivation(Layer):
     def per_channel(self, operand: Sequence[int], weight: Sequence[int]) -> bool:
         return False
 
-    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, choice: int) -> Kernel:
+    def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, block: Block) -> Kernel:
         return plan_pointwise(problem.layouts[:1], epilogue)
 
     def gradients(self, problem: Problem, route: str, dz: Tensor, input: Any, weight: Any) -> tuple[Any, Any]:
@@ -51,6 +52,11 @@ class BiasActivation(Layer):
 class ApplyActivation(BiasActivation):
     name = "apply_activation"
     operands = ("x", *Layer.operands[1:])
+
+    def problem(self, activation: Activation, layouts: Layouts, *rest: Any) -> Problem:  # type: ignore[override]
+        if activation.definition.finer is not None and layouts[INPUT].dtype != torch.float32:
+            activation = Activation(activation.definition.finer, activation.values)
+        return super().problem(activation, layouts, *rest)
 
     def reference(self, activation: Activation, *tensors: Any) -> Tensor:
         x = tensors[INPUT]

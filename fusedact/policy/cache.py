@@ -1,2 +1,124 @@
-def lookup(problem):
-    return None
+"""The tuning cache: the winners that `tune` measured, in one JSON file in the user's cache folder.
+
+{"format": 1, "machines": {device and versions: {bucketed problem: {"route": "triton", "block": [128, 256]}}}}
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+import torch
+from filelock import FileLock
+
+from fusedact.ops.base import Problem
+from fusedact.policy.options import ROUTES, STATE
+from fusedact.triton_kernels.language import TRITON_VERSION
+from fusedact.triton_kernels.tiling import Block
+
+FORMAT = 1
+
+
+class Winner(NamedTuple):
+    route: str
+    block: Block = None
+
+
+Machines = dict[str, dict[str, Winner]]
+
+
+class _NewerFormat(ValueError):
+    pass
+
+
+def location() -> Path:
+    return Path(os.environ.get("FUSEDACT_CACHE_DIR") or platformdirs.user_cache_dir("fusedact")) / "tuning.json"
+
+
+def lookup(problem: Problem) -> Winner | None:
+    machines = _load(location())
+    return machines.get(machine_key(problem.device), {}).get(problem_key(problem)) if machines else None
+
+
+def store(winners: Mapping[Problem, Winner]) -> None:
+    """Merge with what is on disk. Many processes may do so at once, and readers never see half a file."""
+    path = location()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        try:
+            machines = _read(path)
+        except _NewerFormat as error:
+            raise RuntimeError(f"Not overwriting the tuning cache {path}: {error}") from None
+        except ValueError:
+            path.replace(path.with_suffix(".damaged"))
+            machines = {}
+        for problem, winner in winners.items():
+            machines.setdefault(machine_key(problem.device), {})[problem_key(problem)] = winner
+        entries = {name: {key: winner._asdict() for key, winner in table.items()} for name, table in machines.items()}
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps({"format": FORMAT, "machines": entries}, indent=1))
+        draft.replace(path)
+    _load.cache_clear()
+    STATE.epoch += 1
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+
+
+def machine_key(device: torch.device) -> str:
+    return f"{device_name(device)}; torch {torch.__version__}; Triton {TRITON_VERSION}"
+
+
+def problem_key(problem: Problem) -> str:
+    """Weights keep their sizes. The others, which follow the batch, are rounded up to powers of two."""
+    op = problem.op
+    parts = [op.name + "".join(f" {value}" for value in op.geometry), problem.activation.name]
+    for index, (name, layout) in enumerate(zip(op.operands, problem.layouts)):
+        if layout:
+            exact = index > 0 and index in op.factors and op.autocasts
+            sizes = [size if exact or size == 0 else 1 << (size - 1).bit_length() for size in layout.shape]
+            flags = " grad" * problem.needs_grad[index] + " unaligned" * (index in op.factors and not layout.vectorizes)
+            parts.append(f"{name} {str(layout.dtype).removeprefix('torch.')} {sizes} order {layout.order}{flags}")
+    return "; ".join(parts + ["tf32"] * (problem.tf32 and problem.device.type == "cuda"))
+
+
+@cache
+def _load(path: Path) -> Machines:
+    try:
+        return _read(path)
+    except (ValueError, OSError) as error:
+        warnings.warn(f"Ignoring the tuning cache {path}: {error}", RuntimeWarning, stacklevel=2)
+        return {}
+
+
+def _read(path: Path) -> Machines:
+    if not path.exists():
+        return {}
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] > FORMAT:
+            raise _NewerFormat(f"its format {document['format']} is from a later release of fusedact")
+        machines = document["machines"].items()
+        return {name: {key: _winner(**entry) for key, entry in table.items()} for name, table in machines}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"it does not have the expected structure ({error!r})") from error
+
+
+def _winner(route: str, block: list[int] | None) -> Winner:
+    if route not in ROUTES:
+        raise ValueError(f"{route!r} is not a route")
+    if block is None:
+        return Winner(route)
+    rows, cols = map(int, block)
+    return Winner(route, (rows, cols))

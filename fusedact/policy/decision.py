@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from fusedact.policy import cache, cost
 from fusedact.policy.device import STAND_INS, describe
 from fusedact.policy.options import ROUTES, STATE, check_route
 from fusedact.triton_kernels.launch import Gpu
+from fusedact.triton_kernels.tiling import Block
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Decision:
 
     route: str
     reason: str
-    tiling: int = 0  # which of the tile rules' candidates the Triton route uses
+    _block: Block = field(default=None, repr=False)  # the tile that tuning found for the Triton route
 
     def __bool__(self) -> bool:
         return self.route != "unfused"
@@ -98,10 +99,10 @@ def choose(problem: Problem, route: str) -> Decision:
     runnable = ROUTES if isinstance(gpu, Gpu) else ROUTES[1:]
     tuned = cache.lookup(problem)
     if route != "auto":
-        return Decision(route, f"the route {route!r} is forced", tuned.tiling if tuned else 0)
+        return Decision(route, f"the route {route!r} is forced", tuned and tuned.block)
     if isinstance(gpu, Gpu) and problem.device.type == "cpu":
         return Decision("triton", "kernels are being interpreted")
     if tuned is not None and tuned.route in runnable:
-        return Decision(tuned.route, "the fastest when it was tuned on this machine", tuned.tiling)
+        return Decision(tuned.route, "the fastest when it was tuned on this machine", tuned.block)
     route, reason = cost.fastest(problem, gpu if isinstance(gpu, Gpu) else None)
     return Decision(route, reason if isinstance(gpu, Gpu) else f"{reason}; {gpu}")

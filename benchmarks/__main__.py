@@ -1,0 +1,122 @@
+"""Run the benchmark on this machine's GPU or CPU, save its rows, and redraw the docs' tables and plots from them."""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import json
+import os
+import re
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import peers, report
+from fusedact.bench import harness, shapes
+from fusedact.bench.harness import MODES, Row
+from fusedact.timing import race
+
+GROUPS = {"layers": shapes.layers, "blocks": shapes.blocks, "convolutions": shapes.convolutions}
+QUICK_SECONDS = 7 * 60  # no row starts after this
+
+
+def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    """This machine's matmul rate and copy bandwidth, which make the roofline."""
+    size = 8192 if device.type == "cuda" else 2048 if dtype == torch.float32 else 512
+    a, source = torch.randn(size, size, device=device, dtype=dtype), torch.ones(2**26, device=device)
+    target = torch.empty_like(source)
+    times = race({"matmul": lambda: a @ a.T, "copy": lambda: target.copy_(source)}, device, 1.0)
+    return {"flops": 2 * size**3 / times["matmul"].device, "bytes": 2 * source.nbytes / times["copy"].device}
+
+
+def jobs(
+    options: argparse.Namespace, device: torch.device, dtype: torch.dtype
+) -> Iterator[tuple[str, str, Callable[[], Row]]]:
+    gpu = device.type == "cuda"
+    sample = {case.name for case in shapes.sample(gpu)}
+    for group in [name for name in GROUPS if name in options.groups]:
+        for case in GROUPS[group](gpu):
+            skipped = {"none": peers.COMPILING, "sample": set() if case.name in sample else peers.COMPILING}.get(
+                options.compile, set()
+            )
+            skipped = skipped | ({"max-autotune"} if options.quick else set())
+            chosen = {name: peer for name, peer in peers.available(gpu).items() if name not in skipped}
+            for training in MODES if case.name in sample or not options.quick else ():
+                yield group, case.name, partial(harness.measure, case, device, dtype, training, options.seconds, chosen)
+    if "models" in options.groups and not options.quick:
+        from benchmarks import models
+
+        for model in models.cases(gpu):
+            compiling = options.compile != "none"
+            yield "models", model.name, partial(models.measure, model, device, dtype, 8 * options.seconds, compiling)
+
+
+def main() -> None:
+    gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "models"], default=[*GROUPS, "models"])
+    parser.add_argument("--only", default="", metavar="REGEX", help="only the rows whose names match")
+    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="bfloat16" if gpu else "float32")
+    parser.add_argument(
+        "--compile",
+        choices=["all", "sample", "none"],
+        default="sample",
+        help="on which rows to race torch.compile (default: those of `fusedact bench`, and the models)",
+    )
+    parser.add_argument("--quick", action="store_true", help="only the rows of `fusedact bench`, without max-autotune")
+    parser.add_argument("--seconds", type=float, default=0.4, help="for each contender in each row")
+    parser.add_argument(
+        "--output", type=Path, help="write here instead of benchmarks/results/, and leave the docs alone"
+    )
+    options = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+    start, device, dtype = (
+        time.perf_counter(),
+        torch.empty(0, device="cuda" if gpu else "cpu").device,
+        getattr(torch, options.dtype),
+    )
+    machine = harness.machine(device)
+    path = options.output or report.RESULTS / f"{re.sub('[^a-z0-9]+', '-', machine['device'].lower()).strip('-')}.json"
+    results: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {}
+    if results.get("machine") != machine:  # rows of other versions would not be comparable
+        results = {"machine": machine, "ceilings": {}, "rows": []}
+    results["ceilings"][options.dtype] = ceilings(device, dtype)
+    commit = subprocess.run(
+        ["git", "describe", "--always", "--dirty"], capture_output=True, text=True, cwd=report.ROOT
+    ).stdout.strip()
+    stamp = {"commit": commit or None, "date": datetime.date.today().isoformat()}
+
+    rows = {_identity(row): row for row in results["rows"]}
+    for group, name, job in jobs(options, device, dtype):
+        if options.quick and time.perf_counter() - start > QUICK_SECONDS:
+            print("Out of time: the remaining rows were not run.")
+            break
+        if re.search(options.only, name):
+            torch.compiler.reset()
+            row = {"group": group, **job(), **stamp}
+            ratios = ", ".join(
+                f"{other} {harness.speedup(row, of=other):.2f}x" for other in row["contenders"] if other != "eager"
+            )
+            print(
+                f"{name}, {row['activation'] + ', ' if 'activation' in row else ''}{row['mode']}, {row['route']}: {ratios}",
+                row["failures"] or "",
+                flush=True,
+            )
+            rows[_identity(row)] = row
+            report.save(path, results | {"rows": list(rows.values())})
+    if options.output is None:
+        report.main()
+
+
+def _identity(row: Row) -> tuple[Any, ...]:
+    return row["group"], row["name"], row.get("activation"), row["dtype"], row["mode"]
+
+
+if __name__ == "__main__":
+    main()

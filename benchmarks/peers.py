@@ -1,0 +1,137 @@
+"""The other ways to run a case. Each returns a forward on the given tensors, or None where it does not apply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedact.activations import resolve
+from fusedact.bench.case import Case, Tensors
+from fusedact.bench.harness import Peer
+from fusedact.library import onednn
+
+Forward = Callable[[], Tensor] | None
+
+
+def compiled(case: Case, tensors: Tensors, training: bool, **options: Any) -> Forward:
+    eager = case.eager
+
+    def forward(**tensors: Tensor) -> Tensor:
+        return eager(**tensors)
+
+    # Dynamo caches by code object, so each peer of each case gets its own.
+    forward.__code__ = forward.__code__.replace()
+    return partial(torch.compile(forward, dynamic=False, options=options), **tensors)
+
+
+def max_autotune(case: Case, tensors: Tensors, training: bool) -> Forward:
+    options = torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
+    return compiled(case, tensors, training, **options, **{"triton.enable_persistent_tma_matmul": True})
+
+
+def frozen(case: Case, tensors: Tensors, training: bool) -> Forward:
+    """Inductor packs the weights once and calls oneDNN's fused kernels, whose relu turns NaN into 0."""
+    if training:
+        return None
+    inputs = {name: tensor for name, tensor in tensors.items() if name in ("input", "residual")}
+    weights = torch.nn.ParameterDict({name: tensor for name, tensor in tensors.items() if name not in inputs})
+    eager = case.eager
+
+    def forward(**inputs: Tensor) -> Tensor:
+        return eager(**inputs, **weights)
+
+    forward.__code__ = forward.__code__.replace()
+    return partial(torch._inductor.config.patch(freezing=True)(torch.compile(forward, dynamic=False)), **inputs)
+
+
+def addmm_activation(case: Case, tensors: Tensors, training: bool) -> Forward:
+    gelu = "gelu_tanh" if tensors["input"].is_cuda else "gelu"  # it computes a different GELU on each device
+    if training or case.op != "linear" or "bias" not in tensors or case.activation not in ("relu", gelu):
+        return None
+    arguments = tensors["bias"], tensors["input"], tensors["weight"].T
+    return partial(torch._addmm_activation, *arguments, use_gelu=case.activation == gelu)
+
+
+def _convolution(case: Case, tensors: Tensors) -> tuple[list[int], list[int], list[int], int]:
+    groups = tensors["input"].shape[1] // tensors["weight"].shape[1]
+    return [case.geometry["stride"]] * 2, [case.geometry["padding"]] * 2, [1, 1], groups
+
+
+def cudnn_relu(case: Case, tensors: Tensors, training: bool) -> Forward:
+    if training or not case.geometry or case.activation != "relu":
+        return None
+    x, weight, bias = tensors["input"], tensors["weight"], tensors["bias"]
+    if "residual" in tensors:
+        return partial(
+            torch.cudnn_convolution_add_relu, x, weight, tensors["residual"], 1, bias, *_convolution(case, tensors)
+        )
+    return partial(torch.cudnn_convolution_relu, x, weight, bias, *_convolution(case, tensors))
+
+
+def raw_onednn(case: Case, tensors: Tensors, training: bool) -> Forward:
+    """The bare fused call, with no checks and no care for NaN: the most that the library route could reach."""
+    rectifiers = {"relu": ("relu", [], ""), "relu6": ("hardtanh", [0.0, 6.0], "")}
+    post = rectifiers.get(case.activation) or onednn.post_op(resolve(case.activation))
+    if training or post is None or "weight" not in tensors or not onednn.available(tensors["input"].dtype):
+        return None
+    x, weight, bias = tensors["input"], tensors["weight"], tensors.get("bias")
+    if case.op == "linear":
+        return partial(torch.ops.mkldnn._linear_pointwise.default, x, weight, bias, *post)
+    stride, padding, dilation, groups = _convolution(case, tensors)
+    arguments, op = (weight, bias, padding, stride, dilation, groups), torch.ops.mkldnn._convolution_pointwise
+    if "residual" in tensors:
+        return partial(op.binary, x, tensors["residual"], *arguments, "add", None, *post)
+    return partial(op.default, x, *arguments, *post)
+
+
+def onednn_unfused(case: Case, tensors: Tensors, training: bool) -> Forward:
+    """oneDNN's matmul and then eager's activation, which separates the gain from fusion from the gain from oneDNN."""
+    if training or case.op != "linear" or not onednn.available(tensors["input"].dtype):
+        return None
+    arguments = tensors["input"], tensors["weight"], tensors.get("bias"), "none", [], ""
+    activation = resolve(case.activation)
+    return lambda: activation.definition.reference(torch.ops.mkldnn._linear_pointwise(*arguments), *activation.values)
+
+
+def liger(case: Case, tensors: Tensors, training: bool) -> Forward:
+    if case.op != "gated_mlp" or case.activation != "silu":
+        return None
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    x, gate, up, down = tensors.values()
+    return lambda: F.linear(LigerSiLUMulFunction.apply(F.linear(x, gate), F.linear(x, up)), down)
+
+
+def quack(case: Case, tensors: Tensors, training: bool) -> Forward:
+    from quack.linear import linear_act_func
+    from quack.mlp import mlp_func
+
+    activation = {"gelu": "gelu_erf", "gelu_tanh": "gelu_tanh_approx"}.get(case.activation, case.activation)
+    if case.op == "mlp":
+        x, weight1, bias1, weight2, bias2 = tensors.values()
+        return partial(mlp_func, x, weight1, weight2, activation, bias1, bias2)
+    if case.op == "gated_mlp" and not training:  # its gate and up are one interleaved weight, with one gradient
+        x, gate, up, down = tensors.values()
+        return partial(mlp_func, x, torch.stack([gate, up], dim=1).flatten(0, 1), down, "swiglu")
+    if case.op == "linear" and not training and activation != "linear":
+        x, weight, bias = tensors.values()
+        return lambda: linear_act_func(x, weight, activation, bias, store_preact=False)[1]
+    return None
+
+
+COMPILING = {"compile", "max-autotune", "compile+freezing"}  # these take seconds to minutes a row
+
+
+def available(gpu: bool) -> dict[str, Peer]:
+    peers: dict[str, Peer] = {"compile": compiled, "_addmm_activation": addmm_activation}
+    if not gpu:
+        return peers | {"compile+freezing": frozen, "raw oneDNN": raw_onednn, "oneDNN, unfused": onednn_unfused}
+    peers |= {"max-autotune": max_autotune, "cudnn_convolution_relu": cudnn_relu}
+    optional = [("Liger-Kernel", "liger_kernel", liger), ("QuACK", "quack", quack)]
+    return peers | {name: peer for name, package, peer in optional if find_spec(package)}

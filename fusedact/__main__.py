@@ -1,0 +1,3 @@
+from fusedact.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,111 @@
+"""One layer or block to measure, as a fusedact call and as the PyTorch code that a user would otherwise write."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fusedact
+from fusedact.activations import resolve
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    op: str
+    activation: str
+    shapes: Mapping[str, tuple[int, ...]]  # by the op's argument names
+    geometry: Mapping[str, int] = field(default_factory=dict)
+    channels_last: bool = False
+
+    def tensors(self, device: torch.device, dtype: torch.dtype) -> Tensors:
+        """Random, with weights scaled so that every layer's output has unit variance."""
+        generator, tensors = torch.Generator(device).manual_seed(0), {}
+        for name, shape in self.shapes.items():
+            fan_in = math.prod(shape[1:]) if "weight" in name else shape[-2] if name == "other" else 1
+            tensor = torch.randn(shape, device=device, generator=generator).mul_(fan_in**-0.5).to(dtype)
+            channels_last = self.channels_last and len(shape) == 4
+            tensors[name] = tensor.to(memory_format=torch.channels_last) if channels_last else tensor
+        return tensors
+
+    @property
+    def fused(self) -> Callable[..., Tensor]:
+        return partial(getattr(fusedact, self.op), activation=self.activation, **self.geometry)
+
+    @property
+    def eager(self) -> Callable[..., Tensor]:
+        activation = resolve(self.activation)
+        reference, values = activation.definition.reference, activation.values
+        return partial(_EAGER[self.op], (lambda z: reference(z, *values)) if values else reference, **self.geometry)
+
+
+def _conv2d(act: Any, input: Tensor, weight: Tensor, bias: Tensor, residual: Any = None, **geometry: Any) -> Tensor:
+    z = F.conv2d(input, weight, bias, groups=input.shape[1] // weight.shape[1], **geometry)
+    return act(z if residual is None else z + residual)
+
+
+def _mlp(act: Any, input: Tensor, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor) -> Tensor:
+    return F.linear(act(F.linear(input, weight1, bias1)), weight2, bias2)
+
+
+def _gated_mlp(act: Any, input: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
+    return F.linear(act(F.linear(input, gate_weight)) * F.linear(input, up_weight), down_weight)
+
+
+_EAGER: dict[str, Callable[..., Tensor]] = {
+    "linear": lambda act, input, weight, bias=None: act(F.linear(input, weight, bias)),
+    "matmul": lambda act, input, other, bias: act(input @ other + bias),
+    "bias_activation": lambda act, input, bias: act(input + bias),
+    "gated_activation": lambda act, gate, up: act(gate) * up,
+    "conv2d": _conv2d,
+    "depthwise_conv2d": _conv2d,
+    "mlp": _mlp,
+    "gated_mlp": _gated_mlp,
+}
+
+
+def linear(name: str, rows: int, inner: int, outer: int, activation: str, bias: bool = True) -> Case:
+    shapes = {"input": (rows, inner), "weight": (outer, inner)} | ({"bias": (outer,)} if bias else {})
+    return Case(f"{name} {rows}x{inner} to {outer}", "linear", activation, shapes)
+
+
+def block(name: str, rows: int, width: int, hidden: int, activation: str, gated: bool = False) -> Case:
+    first, last = (hidden, width), (width, hidden)
+    shapes: dict[str, tuple[int, ...]] = {"input": (rows, width)}
+    if gated:
+        shapes |= {"gate_weight": first, "up_weight": first, "down_weight": last}
+    else:
+        shapes |= {"weight1": first, "bias1": (hidden,), "weight2": last, "bias2": (width,)}
+    return Case(f"{name} {rows}x{width}, hidden {hidden}", "gated_mlp" if gated else "mlp", activation, shapes)
+
+
+def convolution(
+    name: str,
+    batch: int,
+    size: int,
+    inner: int | None,
+    outer: int,
+    taps: int,
+    stride: int,
+    activation: str,
+    *,
+    channels_last: bool,
+    residual: bool = False,
+) -> Case:
+    """On a square image. Without `inner` channels it is depthwise."""
+    shapes = {"input": (batch, inner or outer, size, size), "weight": (outer, inner or 1, taps, taps), "bias": (outer,)}
+    shapes |= {"residual": (batch, outer, size // stride, size // stride)} if residual else {}
+    channels = f"{inner} to {outer}" if inner else f"depthwise {outer}"
+    label = f"{name} {taps}x{taps}/{stride} {channels} at {batch}x{size}x{size}" + " + skip" * residual
+    geometry = {"stride": stride, "padding": taps // 2}
+    op, layout = "conv2d" if inner else "depthwise_conv2d", "NHWC" if channels_last else "NCHW"
+    return Case(f"{label}, {layout}", op, activation, shapes, geometry, channels_last)

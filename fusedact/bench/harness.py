@@ -1,0 +1,106 @@
+"""Races fusedact against its peers on one case, after checking that they all compute the same thing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusedact
+from fusedact.bench.case import Case, Tensors
+from fusedact.policy.cache import device_name
+from fusedact.timing import Step, as_step, peak_memory, race
+from fusedact.triton_kernels.language import TRITON_VERSION
+
+Row = dict[str, Any]
+Peer = Callable[[Case, Tensors, bool], Callable[[], Tensor] | None]  # None where it cannot run the case or train
+
+MODES = {False: "forward", True: "forward+backward"}
+
+# Relative error in norm. In 16 bits, eager's own roundings flip enough of relu's gates to move a gradient by 4%.
+TOLERANCE = {torch.float32: 5e-3, torch.float16: 4e-2, torch.bfloat16: 1e-1}
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    versions = {"fusedact": fusedact.__version__, "torch": str(torch.__version__), "triton": TRITON_VERSION}
+    return {"device": device_name(device), **versions}
+
+
+def relative_error(got: list[Tensor], expected: list[Tensor]) -> float:
+    """The worst over the tensors, and NaN if any is."""
+    pairs = [(a.detach().double(), b.detach().double().to(a.device)) for a, b in zip(got, expected, strict=True)]
+    return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs]).max().item()
+
+
+def steps(case: Case, tensors: Tensors, training: bool) -> Callable[[Callable[[], Tensor]], Callable[[], list[Tensor]]]:
+    """Turns a forward on these tensors into a step. All steps share the upstream gradient."""
+    with torch.no_grad():
+        y = case.eager(**tensors)
+    dy = torch.empty_like(y).copy_(
+        torch.randn(y.shape, generator=torch.Generator(y.device).manual_seed(1), device=y.device)
+    )
+    return partial(as_step, leaves=[tensor.requires_grad_() for tensor in tensors.values() if training], dy=dy)
+
+
+def measure(
+    case: Case, device: torch.device, dtype: torch.dtype, training: bool, seconds: float, peers: Mapping[str, Peer]
+) -> Row:
+    tensors = case.tensors(device, dtype)
+    step_of = steps(case, tensors, training)
+    contenders = {
+        name: step_of(partial(getattr(case, form), **tensors))
+        for name, form in (("eager", "eager"), ("fusedact", "fused"))
+    }
+    expected = contenders["eager"]()
+    with fusedact.record() as calls:
+        require_equal(f"fusedact on {case.name}", contenders["fusedact"](), expected, dtype)
+
+    failures = {}
+    for name, peer in peers.items():
+        try:
+            if (forward := peer(case, tensors, training)) is not None:
+                require_equal(name, step_of(forward)(), expected, dtype)
+                contenders[name] = step_of(forward)
+        except Exception as error:  # another project's failure is noted, and does not end the run
+            failures[name] = f"{type(error).__name__}: {error}"[:200]
+    del expected
+
+    (call,) = calls
+    assert call.problem is not None
+    work = call.problem.op.work(call.problem)
+    return {
+        "name": case.name,
+        "op": case.op,
+        "activation": case.activation,
+        "dtype": str(dtype).removeprefix("torch."),
+        "mode": MODES[training],
+        "route": call.route,
+        "flops": work.flops * (3 if training else 1),
+        "bytes": work.bytes * (2 if training else 1),
+        "contenders": compare(contenders, device, seconds),
+        "failures": failures,
+    }
+
+
+def compare(contenders: Mapping[str, Step], device: torch.device, seconds: float) -> dict[str, dict[str, float]]:
+    return {
+        name: {
+            "device_us": round(timing.device * 1e6, 1),
+            "wall_us": round(timing.wall * 1e6, 1),
+            "peak_bytes": peak_memory(contenders[name], device),
+        }
+        for name, timing in race(contenders, device, seconds).items()
+    }
+
+
+def speedup(row: Row, over: str = "eager", of: str = "fusedact", clock: str = "device_us") -> float:
+    return row["contenders"][over][clock] / row["contenders"][of][clock]
+
+
+def require_equal(name: str, got: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> None:
+    error = relative_error(got, expected)
+    if not error <= TOLERANCE[dtype]:
+        raise ArithmeticError(f"The result of {name} differs from eager's by {error:.2g}, so it was not timed")

@@ -1,0 +1,28 @@
+"""`fusedact check`, `fusedact bench` and `fusedact tune`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from fusedact.cli import bench, check, tune
+from fusedact.version import __version__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="fusedact", description="Fused matmul and convolution for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"fusedact {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, module in (("check", check), ("bench", bench), ("tune", tune)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures CPU memory would log every start
+    try:
+        return arguments.run(arguments)
+    except (ValueError, RuntimeError, ArithmeticError, OSError) as error:
+        print(f"fusedact: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,69 @@
+"""Run every op forward and backward through the Triton kernels, and compare with PyTorch."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+from functools import partial
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+import fusedact
+from fusedact.bench.case import Case, block, convolution, linear
+from fusedact.bench.harness import machine, relative_error, steps
+
+# Relative error in norm against float64, of float16 results: four of its roundings. All the activations are smooth,
+# because at a kink one rounding can flip a whole gradient.
+TOLERANCE = 2e-3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def cases(gpu: bool) -> list[Case]:
+    rows = 8192 if gpu else 256  # enough tiles for the persistent kernel
+    return [
+        linear("linear", rows, 128, 256, "gelu"),
+        linear("linear", 4, 2048, 30, "tanh"),
+        Case("matmul 3x50x33 by 33x21", "matmul", "elu", {"input": (3, 50, 33), "other": (33, 21), "bias": (21,)}),
+        Case("bias_activation 70x90", "bias_activation", "mish", {"input": (70, 90), "bias": (90,)}),
+        convolution("conv2d", 2, 10, 16, 24, 3, 1, "silu", channels_last=True, residual=True),
+        convolution("depthwise_conv2d", 2, 10, None, 16, 3, 2, "silu", channels_last=True),
+        block("mlp", rows, 64, 256, "gelu_tanh"),
+        block("gated_mlp", rows, 64, 256, "silu", gated=True),
+        Case("gated_activation 70x90", "gated_activation", "gelu", {"gate": (70, 90), "up": (70, 90)}),
+    ]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if gpu else "cpu")
+    errors = [Column(header, justify="right") for header in ("output", "gradients")]
+    table, failed = Table("op", "kernel", *errors, "", box=box.SIMPLE_HEAD), 0
+    with contextlib.nullcontext() if gpu else fusedact.testing.interpreted(), fusedact.options(route="triton"):
+        for case in cases(gpu):
+            tensors = case.tensors(device, torch.float16)
+            exact = {name: tensor.double() for name, tensor in tensors.items()}
+            expected = steps(case, exact, True)(partial(case.eager, **exact))()
+            with fusedact.record() as calls:
+                got = steps(case, tensors, True)(partial(case.fused, **tensors))()
+            output, gradients = relative_error(got[:1], expected[:1]), relative_error(got[1:], expected[1:])
+            passed = output <= TOLERANCE and gradients <= TOLERANCE
+            failed += not passed
+            kernel = calls[0].reason.split("runs as: ")[1].split(",")[0]
+            table.add_row(case.name, kernel, f"{output:.1e}", f"{gradients:.1e}", "ok" if passed else "MISMATCH")
+
+    console = Console(highlight=False, markup=False, width=None if Console().is_terminal else 120)
+    console.print(", ".join(f"{key} {value}" for key, value in machine(device).items()))
+    console.print(
+        "The kernels ran on the GPU." if gpu else "There is no GPU, so the kernels ran in Triton's interpreter."
+    )
+    console.print(table)
+    console.print(
+        f"{failed} ops differ from PyTorch." if failed else "Every op matches PyTorch (float16 against float64)."
+    )
+    return int(failed > 0)

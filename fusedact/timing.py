@@ -1,0 +1,90 @@
+"""Timing and peak memory, for `tune` and the benchmarks. Nothing else in the package ever times anything."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+Name = TypeVar("Name")
+Step = Callable[[], object]
+
+MIN_ROUNDS = 7
+SAMPLE_SECONDS = 2e-3  # shorter calls are repeated within one sample
+
+
+class Timing(NamedTuple):
+    """Median seconds for one call. On a CPU the two are the same."""
+
+    device: float  # on the card, with a cold L2 and the host's launch time hidden
+    wall: float  # of calls made back to back, which includes the host's
+
+
+def race(contenders: Mapping[Name, Step], device: torch.device, seconds: float) -> dict[Name, Timing]:
+    """Time the contenders in turns, for about `seconds` each, so that any drift in the machine hits them all alike."""
+    once = {}
+    for name, step in contenders.items():
+        step()  # compiles, and fills the allocator's and the vendors' caches
+        once[name] = _wall_time(step, device, 1)
+    repeats = max(1, int(SAMPLE_SECONDS / max(once.values())))
+    samples: dict[Name, list[Timing]] = {name: [] for name in contenders}
+    order, deadline, rounds = list(contenders), time.perf_counter() + seconds * len(contenders), 0
+    while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+        for name in order:
+            wall = _wall_time(contenders[name], device, repeats)
+            on_device = _device_time(contenders[name], device, wall) if device.type == "cuda" else wall
+            samples[name].append(Timing(on_device, wall))
+        order, rounds = order[1:] + order[:1], rounds + 1
+    return {name: Timing(*map(statistics.median, zip(*timings))) for name, timings in samples.items()}
+
+
+def _wall_time(step: Step, device: torch.device, repeats: int) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    synchronize(device)
+    return (time.perf_counter() - start) / repeats
+
+
+def _device_time(step: Step, device: torch.device, wall: float) -> float:
+    with torch.cuda.device(device):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.empty(2**28, dtype=torch.uint8, device=device).zero_()  # evicts L2
+        torch.cuda._sleep(int(4e9 * wall))  # in cycles: the card waits while the host queues the whole step
+        start.record()
+        step()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+
+def peak_memory(step: Step, device: torch.device) -> int:
+    """The most bytes that `step` has allocated through PyTorch at any one time."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert profile.kineto_results is not None
+    events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
+    return max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+def as_step(forward: Callable[[], Tensor], leaves: Sequence[Tensor], dy: Tensor | None) -> Callable[[], list[Tensor]]:
+    """Inference, or with `leaves`, forward and backward. The step returns the output and then the gradients."""
+
+    def step() -> list[Tensor]:
+        with torch.set_grad_enabled(bool(leaves)):
+            y = forward()
+        return [y, *torch.autograd.grad(y, leaves, dy)] if leaves else [y]
+
+    return step

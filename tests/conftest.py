@@ -1,0 +1,68 @@
+import contextlib
+import os
+
+import pytest
+import torch
+
+import fusedact
+from fusedact.policy.device import describe, stand_in
+from fusedact.triton_kernels.launch import Launch
+from tests.harness import CUDA, World
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    torch.manual_seed(0)
+    monkeypatch.setenv("FUSEDACT_CACHE_DIR", str(tmp_path / "tuning"))
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the Triton kernels launched so far."""
+    names, launch = [], Launch.__call__
+
+    def noting(self, *args):
+        names.append(self.kernel.__name__)
+        return launch(self, *args)
+
+    monkeypatch.setattr(Launch, "__call__", noting)
+    return names
+
+
+@contextlib.contextmanager
+def _world(kind, launches):
+    """The kinds are the routes, and "gpu-library": the library route as it runs where Triton can."""
+    on_card = kind in ("triton", "gpu-library")
+    route = kind.removeprefix("gpu-")
+    with contextlib.ExitStack() as stack:
+        if on_card and CUDA:  # with as few SMs as the interpreter's card, the same sizes reach every kernel
+            stack.enter_context(stand_in("cuda", describe(torch.device("cuda", 0))._replace(multiprocessors=4)))
+        elif on_card:
+            stack.enter_context(fusedact.testing.interpreted())
+        stack.enter_context(fusedact.options(route=route))
+        yield World(route, "cuda" if on_card and CUDA else "cpu", on_card, launches)
+
+
+@pytest.fixture
+def triton(launches):
+    """The Triton route: on the GPU if there is one, and otherwise interpreted with bounds checks."""
+    with _world("triton", launches) as world:
+        yield world
+
+
+@pytest.fixture(params=["triton", "library"])
+def fused(request, launches):
+    with _world(request.param, launches) as world:
+        yield world
+
+
+@pytest.fixture(params=["triton", "gpu-library", "library", "unfused"])
+def world(request, launches):
+    with _world(request.param, launches) as world:
+        yield world

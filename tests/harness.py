@@ -1,0 +1,191 @@
+"""Runs a fused call beside plain PyTorch, and compares values, gradients, layout and the route taken."""
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+import fusedact
+from fusedact.activations import TABLE, resolve
+
+CUDA = torch.cuda.is_available()
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+UNPARAMETERISED = [name for name in TABLE if name != "prelu"]
+
+# Where to centre the pre-activations, and how far to spread them, so that they stay inside an activation's domain.
+DOMAINS = dict.fromkeys(["sqrt", "rsqrt", "reciprocal", "log", "log1p", "acosh"], (4.0, 0.3))
+DOMAINS |= dict.fromkeys(["asin", "acos", "atanh", "tan"], (0.0, 0.1))
+
+
+def epilogue(z, bias=None, *, activation=None, prelu_weight=None, scale=None, residual=None):
+    dtype = z.dtype
+    z = z if scale is None else z * scale
+    z = (z if bias is None else z + bias).to(dtype)
+    z = z if residual is None else z + residual
+    if prelu_weight is not None:
+        return torch.where(z > 0, z, z * prelu_weight.to(z.dtype))
+    activation = resolve(activation)
+    return activation.definition.reference(z, *activation.values)
+
+
+def linear(input, weight, bias=None, **rest):
+    return epilogue(F.linear(input, weight), bias, **rest)
+
+
+def matmul(input, other, bias=None, **rest):
+    return epilogue(input @ other, bias, **rest)
+
+
+def conv2d(input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, **rest):
+    if isinstance(padding, tuple) and isinstance(padding[0], tuple):
+        input, padding = F.pad(input, (*padding[1], *padding[0])), 0
+    if weight.shape[2:] == (1, 1) and padding == 0 and isinstance(stride, tuple):  # see onednn.overruns
+        input, stride = input[..., :: stride[0], :: stride[1]], 1
+    operands = {"bias": bias, **rest}
+    operands = {key: t[:, None, None] if torch.is_tensor(t) and t.dim() == 1 else t for key, t in operands.items()}
+    return epilogue(F.conv2d(input, weight, None, stride, padding, dilation, groups), **operands)
+
+
+def depthwise_conv2d(input, weight, **rest):
+    return conv2d(input, weight, groups=input.shape[-3], **rest)
+
+
+def bias_activation(input, bias, **rest):
+    return epilogue(input, bias, **rest)
+
+
+def apply_activation(x, **rest):
+    return epilogue(x, **rest)
+
+
+def mlp(input, weight1, bias1, weight2, bias2, *, activation, residual=None):
+    return linear(linear(input, weight1, bias1, activation=activation), weight2, bias2, residual=residual)
+
+
+def gated_activation(gate, up, *, activation="silu"):
+    return epilogue(gate, activation=activation) * up
+
+
+def gated_mlp(input, gate_weight, up_weight, down_weight, *, activation="silu", residual=None, **biases):
+    gate, up = linear(input, gate_weight, biases.get("gate_bias")), linear(input, up_weight, biases.get("up_bias"))
+    hidden = gated_activation(gate, up, activation=activation)
+    return linear(hidden, down_weight, biases.get("down_bias"), residual=residual)
+
+
+def reference(op):
+    return globals()[op]
+
+
+def relocate(tensor, device, dtype=None):
+    """A leaf with the same strides and offset, which `.to` would not keep."""
+    flat = tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+    return flat.to(device, dtype, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def evaluate(function, arguments, dy, frozen=(), device="cpu", dtype=None):
+    """The result, and by name the gradient of every tensor that is not frozen."""
+    tensors = {key: relocate(value, device, dtype) for key, value in arguments.items() if torch.is_tensor(value)}
+    leaves = {key: tensor.requires_grad_() for key, tensor in tensors.items() if key not in frozen}
+    y = function(**arguments | tensors)
+    if not leaves:
+        return {"output": y}
+    grads = torch.autograd.grad(y, list(leaves.values()), dy(y.shape).to(y), materialize_grads=True)
+    return {"output": y.detach(), **dict(zip(leaves, grads))}
+
+
+def _dy(shape):
+    """Exact in every dtype."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1)).mul(16).round().div(16)
+
+
+@dataclass
+class World:
+    route: str
+    device: str
+    has_kernels: bool
+    launches: list
+
+    def tensor(self, data, dtype=torch.float32, grad=False):
+        return torch.as_tensor(data, dtype=dtype, device=self.device).clone().requires_grad_(grad)
+
+    def randn(self, *shape, dtype=torch.float32, grad=False):
+        return self.tensor(torch.randn(shape), dtype, grad)
+
+    @contextlib.contextmanager
+    def on_route(self):
+        with fusedact.record() as calls:
+            yield calls
+        assert calls and {call.route for call in calls} == {self.route}
+
+    def check(self, op, arguments, *, frozen=(), kernels=None):
+        """Compare with float64. `kernels` lists the launches of forward and backward on the Triton route."""
+        self.launches.clear()
+        with self.on_route():
+            got = evaluate(getattr(fusedact, op), arguments, _dy, frozen, self.device)
+        if self.route == "triton":
+            assert self.launches if kernels is None else self.launches == kernels
+        assert self.has_kernels or not self.launches
+        exact = evaluate(reference(op), arguments, _dy, frozen, dtype=torch.float64)
+        eager = evaluate(reference(op), arguments, _dy, frozen, self.device)
+        narrowest = min((t.dtype for t in arguments.values() if torch.is_tensor(t)), key=lambda dtype: dtype.itemsize)
+        for key, tensor in got.items():
+            assert (tensor.shape, tensor.dtype) == (eager[key].shape, eager[key].dtype), key
+            assert_accurate(tensor, exact[key], eager[key], narrowest, key)
+        return got["output"], eager["output"]
+
+
+def assert_accurate(got, exact, eager, dtype, name="output"):
+    got, eager = got.cpu().double(), eager.cpu().double()
+    assert exact.isfinite().all(), name
+    if dtype == torch.float32:
+        scale = max(1.0, exact.abs().max().item()) if exact.numel() else 1.0
+        torch.testing.assert_close(got, exact, rtol=1e-5, atol=1e-5 * scale, msg=lambda text: f"{name}: {text}")
+        return
+    allowed = (1.25 if name == "output" else 1.5) * (eager - exact).norm()
+    if exact.numel() < 64:  # over so few roundings, eager's error may be near zero by luck
+        allowed += 4 * torch.finfo(dtype).eps * (exact.norm() + 1)
+    assert (got - exact).norm() <= allowed + 1e-6 * exact.norm(), name
+
+
+def saved_tensors(function):
+    """The distinct non-empty tensors that `function()` saves for backward, and its result."""
+    saved = {}
+
+    def pack(tensor):
+        if tensor.numel():
+            saved[tensor.data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        result = function()
+    return list(saved.values()), result
+
+
+def strided(rng, shape, dtype, spread=1.0):
+    """Random values in a random layout: dense, permuted, with gaps or off alignment."""
+    kind = rng.choice(["dense", "dense", "permuted", "gaps", "offset"]) if shape else "dense"
+    order = rng.sample(range(len(shape)), len(shape)) if kind == "permuted" else list(range(len(shape)))
+    sizes = [shape[dim] for dim in order]
+    if kind in ("gaps", "offset"):
+        sizes[-1] = 2 * sizes[-1] if kind == "gaps" else sizes[-1] + 1
+    tensor = (torch.randn(sizes) * spread).to(dtype)
+    tensor = tensor[..., ::2] if kind == "gaps" else tensor[..., 1:] if kind == "offset" else tensor
+    return tensor.permute([order.index(dim) for dim in range(len(shape))])
+
+
+def random_epilogue(rng, shape, dtype, least_rank=0):
+    """Keywords for a random activation and random operands that broadcast to `shape`."""
+
+    def operand(dtypes):
+        rank = rng.choice([0, *range(least_rank, len(shape) + 1)])
+        sizes = [size if rng.random() < 0.6 else 1 for size in shape[len(shape) - rank :]]
+        return strided(rng, sizes, rng.choice(dtypes))
+
+    activation = rng.choice([None, "relu", "gelu", "silu", "tanh", "elu", "prelu"])
+    arguments = {name: operand([dtype, torch.float32]) for name in ("bias", "scale") if rng.random() < 0.6}
+    if rng.random() < 0.5:
+        arguments["residual"] = strided(rng, shape, dtype) if rng.random() < 0.6 else operand([dtype, torch.float32])
+    if activation == "prelu":
+        arguments["prelu_weight"] = operand([dtype, torch.float32])
+    return arguments | {"activation": activation}

@@ -1,0 +1,190 @@
+"""What a card would launch, compiled for it and read back."""
+
+import pytest
+import torch
+
+import fusedact
+from fusedact.activations import TABLE
+from fusedact.testing import compiled_for
+
+ROWS = 16384
+TARGETS = ["sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "gfx942"]
+WIDE_LOADS = r"UTMALDG|LDG.*\.128"
+
+
+def launched(call, target="sm_90", dtype=torch.bfloat16, training=False):
+    """The launches of `call(tensor)`, where `tensor(*shape)` is on the card, and channels_last if it is 4-D."""
+
+    def tensor(*shape, dtype=dtype, nchw=False):
+        memory_format = torch.channels_last if len(shape) == 4 and not nchw else torch.contiguous_format
+        return torch.empty(shape, dtype=dtype, device="meta", memory_format=memory_format, requires_grad=training)
+
+    with compiled_for(target) as launches, fusedact.options(route="triton"):
+        y = call(tensor)
+        if training:
+            y.backward(torch.empty_like(y))
+    return launches
+
+
+def bert(activation, **epilogue):
+    def call(t):
+        operands = {name: t(*shape) for name, shape in epilogue.items()}
+        return fusedact.linear(t(ROWS, 768), t(3072, 768), t(3072), activation=activation, **operands)
+
+    return call
+
+
+def convolution(channels, outer, taps, stride=1, groups=1, nchw=False):
+    return lambda t: fusedact.conv2d(
+        t(64, channels, 28, 28, nchw=nchw),
+        t(outer, channels // groups, taps, taps, nchw=nchw),
+        t(outer),
+        stride,
+        taps // 2,
+        groups=groups,
+        activation="silu",
+    )
+
+
+KERNELS = {
+    "large": bert("gelu"),
+    "whole epilogue": bert("prelu", scale=(3072,), residual=(ROWS, 3072), prelu_weight=(3072,)),
+    "float32 residual": lambda t: fusedact.linear(
+        t(ROWS, 768), t(768, 768), residual=t(ROWS, 768, dtype=torch.float32)
+    ),
+    "unaligned": lambda t: fusedact.linear(t(ROWS, 771), t(1001, 771), t(1001), activation="relu"),
+    "split-K": lambda t: fusedact.linear(t(8, 8192), t(512, 8192), t(512), activation="silu"),
+    "batched": lambda t: fusedact.matmul(t(32, 1024, 512).mT, t(32, 1024, 512), activation="relu"),
+    "mlp": lambda t: fusedact.mlp(
+        t(ROWS, 768), t(3072, 768), t(3072), t(768, 3072), t(768), activation="gelu", residual=t(ROWS, 768)
+    ),
+    "gated_mlp": lambda t: fusedact.gated_mlp(t(ROWS, 4096), *t(2 * 11008, 4096).chunk(2), t(4096, 11008)),
+    "gated_activation": lambda t: fusedact.gated_activation(*t(ROWS, 2048).chunk(2, dim=1)),
+    "3x3": convolution(128, 128, 3),
+    "3x3 NCHW": convolution(128, 128, 3, nchw=True),
+    "depthwise": convolution(144, 144, 3, groups=144),
+    "depthwise NCHW": convolution(144, 144, 5, 2, groups=144, nchw=True),
+}
+
+
+def assert_clean_hopper(launch):
+    assert launch.count("HGMMA") and not launch.serialised and not launch.spills
+
+
+def test_the_main_layer_is_one_clean_launch():
+    (plain,), (gelu,) = launched(bert(None)), launched(bert("gelu"))
+    assert_clean_hopper(gelu)
+    assert gelu.count("UTMALDG") and gelu.grid == (132, 1, 1) and gelu.kernel.metadata.num_stages == 4
+    elements_a_thread = 128 * 256 // (8 * 32)
+    assert 0 < (gelu.count(".") - plain.count(".")) / elements_a_thread <= 14
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("large", 1), ("whole epilogue", 1), ("float32 residual", 1), ("batched", 1), ("mlp", 3), ("gated_mlp", 3)],
+)
+def test_hopper_matmuls_in_training(name, count):
+    launches = launched(KERNELS[name], training=True)
+    matmuls = [launch for launch in launches if launch.kernel.name == "matmul_tma"]
+    assert len(matmuls) == count and not any(launch.spills for launch in launches)
+    for launch in matmuls:
+        assert_clean_hopper(launch)
+        assert launch.count("UTMALDG")
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [(128, 128, 3), (24, 72, 3, 2), (64, 256, 1), (24, 144, 1), (256, 512, 1, 2), (256, 256, 3, 1, 8)],
+    ids=str,
+)
+def test_dense_convolutions_on_hopper(geometry):
+    (launch,) = launched(convolution(*geometry))
+    assert_clean_hopper(launch)
+    assert launch.count(r"UTMALDG|LDGSTS.*\.128") and not launch.count(r"LDG\.E\.U16")
+
+
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(144, 3, 1), (120, 5, 2), (96, 7, 1)])
+def test_depthwise_on_hopper(channels, taps, stride):
+    launches = launched(convolution(channels, channels, taps, stride, channels), training=True)
+    assert len(launches) == 4
+    for launch in launches:
+        assert launch.count(WIDE_LOADS) and not launch.count(r"LDG\.E\.U16") and not launch.spills
+
+
+def test_sizes_that_are_multiples_of_8_load_16_bytes():
+    (launch,) = launched(lambda t: fusedact.linear(t(ROWS, 1000), t(1000, 1000), activation="relu"), "sm_80")
+    assert launch.count(r"LDGSTS.*\.128") == launch.count("LDGSTS") > 0 == launch.count(r"LDG\.")
+
+
+def everywhere():
+    """The tightest card in float32 runs by default. CI runs every combination."""
+    for target in TARGETS:
+        for precision in ("bfloat16", "float32", "tf32"):
+            yield pytest.param(
+                target, precision, marks=[] if (target, precision) == ("sm_86", "tf32") else pytest.mark.slow
+            )
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(("target", "precision"), list(everywhere()))
+def test_every_kernel_fits_every_card(name, target, precision):
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
+    launches = launched(KERNELS[name], target, torch.bfloat16 if precision == "bfloat16" else torch.float32, True)
+    limit = {"sm_80": 166912, "sm_86": 101376, "sm_120": 101376, "gfx942": 65536}.get(target, 232448)
+    assert launches and all(launch.shared_memory <= limit for launch in launches)
+
+
+@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("target", ["sm_90", pytest.param("gfx942", marks=pytest.mark.slow)])
+def test_every_activation_compiles(name, target):
+    def call(t):
+        return fusedact.bias_activation(
+            t(4, 64), t(64), activation=name, prelu_weight=t(64) if name == "prelu" else None
+        )
+
+    for dtype in (torch.float32, torch.float16)[: 1 + (TABLE[name].fast is not None)]:
+        assert len(launched(call, target, dtype, training=True)) == 2
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_tf32_follows_pytorchs_flags(tf32):
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = tf32, not tf32
+    (matmul,), (conv,) = (launched(KERNELS[name], dtype=torch.float32) for name in ("large", "3x3"))
+    assert (bool(matmul.count("HGMMA.*TF32")), bool(conv.count("HGMMA.*TF32"))) == (tf32, not tf32)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_offsets_are_64_bits_wide_only_where_needed(target):
+    def index_type(rows):
+        (launch,) = launched(lambda t: fusedact.linear(t(rows, 16), t(16384, 16), residual=t(rows, 16384)), target)
+        source = launch.kernel.src
+        return str(source.constants[source.fn.arg_names.index("INDEX"),])
+
+    assert (index_type(65537), index_type(131073)) == ("int32", "int64")
+
+
+def test_grid_limits():
+    launches = launched(lambda t: fusedact.matmul(t(70000, 2, 2), t(70000, 2, 2), activation="relu"), training=True)
+    launches += launched(
+        lambda t: fusedact.depthwise_conv2d(t(128, 1024, 4, 4, nchw=True), t(1024, 1, 3, 3, nchw=True)), training=True
+    )
+    assert launches[0].grid[0] == 70000 and all(max(launch.grid[1:]) <= 65535 for launch in launches)
+
+
+def test_many_row_counts_take_few_compilations():
+    def call(t):
+        for rows in range(1025, 2049):
+            fusedact.linear(t(rows, 768), t(3072, 768), t(3072), activation="relu")
+
+    launches = launched(call)
+    assert len(launches) == 1024 and len({launch.kernel.hash for launch in launches}) <= 6
+
+
+def test_a_repeated_call_skips_the_jit(monkeypatch):
+    def call(t):
+        KERNELS["large"](t)
+        monkeypatch.setattr("triton.runtime.jit.JITFunction.run", None)
+        KERNELS["large"](t)
+
+    first, second = launched(call)
+    assert first.kernel is second.kernel
