@@ -76,8 +76,7 @@ def cudnn_relu(case: Case, tensors: Tensors, training: bool) -> Forward:
 
 def raw_onednn(case: Case, tensors: Tensors, training: bool) -> Forward:
     """The bare fused call, with no checks and no care for NaN: the most that the library route could reach."""
-    rectifiers = {"relu": ("relu", [], ""), "relu6": ("hardtanh", [0.0, 6.0], "")}
-    post = rectifiers.get(case.activation) or onednn.post_op(resolve(case.activation))
+    post = onednn.RECTIFIERS.get(case.activation) or onednn.post_op(resolve(case.activation))
     if training or post is None or "weight" not in tensors or not onednn.available(tensors["input"].dtype):
         return None
     x, weight, bias = tensors["input"], tensors["weight"], tensors.get("bias")
@@ -86,6 +85,7 @@ def raw_onednn(case: Case, tensors: Tensors, training: bool) -> Forward:
     stride, padding, dilation, groups = _convolution(case, tensors)
     arguments, op = (weight, bias, padding, stride, dilation, groups), torch.ops.mkldnn._convolution_pointwise
     if "residual" in tensors:
+        post = post if case.activation != "linear" else (None, [], None)
         return partial(op.binary, x, tensors["residual"], *arguments, "add", None, *post)
     return partial(op.default, x, *arguments, *post)
 

@@ -111,7 +111,7 @@ def _entry(op: Op, activation: Activation, tensors: Sequence[Any]) -> Entry:
         decision = choose(problem, STATE.route)
     if problem is None or not decision:
         call = Call(op.name, activation.name, "unfused", decision.reason, problem)
-        return partial(op.reference, activation), lambda: call
+        return op.unfused(problem) if problem else partial(op.reference, activation), lambda: call
     plan = Plan(problem, decision, forced=STATE.route != "auto")
     return runner(plan), lambda: plan.call
 

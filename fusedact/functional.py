@@ -35,7 +35,7 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`F.linear` with a fused epilogue."""
-    return _layer(LINEAR_OP, activation, input, weight, bias, scale, residual, prelu_weight)
+    return _layer(LINEAR_OP, activation, (input, weight, bias, scale, residual, prelu_weight))
 
 
 def matmul(
@@ -49,7 +49,7 @@ def matmul(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`torch.matmul` with a fused epilogue. Transposed and broadcast operands are read where they lie."""
-    return _layer(MATMUL, activation, input, other, bias, scale, residual, prelu_weight)
+    return _layer(MATMUL, activation, (input, other, bias, scale, residual, prelu_weight))
 
 
 def conv2d(
@@ -71,7 +71,7 @@ def conv2d(
     `padding` may also be `((top, bottom), (left, right))`, or "same" at any stride.
     """
     op = Conv2d.of(stride, padding, dilation, groups)
-    return _layer(op, activation, input, weight, *_per_channel(bias, scale, residual, prelu_weight))
+    return _layer(op, activation, (input, weight, bias, scale, residual, prelu_weight))
 
 
 def depthwise_conv2d(
@@ -89,14 +89,14 @@ def depthwise_conv2d(
 ) -> Tensor:
     """`conv2d` with a group for each input channel. `weight` is `(channels * multiplier, 1, kh, kw)`."""
     op = DepthwiseConv2d.of(stride, padding, dilation, 0)
-    return _layer(op, activation, input, weight, *_per_channel(bias, scale, residual, prelu_weight))
+    return _layer(op, activation, (input, weight, bias, scale, residual, prelu_weight))
 
 
 def bias_activation(
     input: Tensor, bias: Tensor | None, *, activation: ActivationLike, prelu_weight: Tensor | None = None
 ) -> Tensor:
     """`activation(input + bias)` in one pass."""
-    return _layer(BIAS_ACTIVATION, activation, input, None, bias, None, None, prelu_weight)
+    return _layer(BIAS_ACTIVATION, activation, (input, None, bias, None, None, prelu_weight))
 
 
 def apply_activation(
@@ -109,7 +109,7 @@ def apply_activation(
             activation = with_params(named.name, **dict.fromkeys(named.params, leakyrelu_alpha))
     if isinstance(x, Tensor) and isinstance(prelu_weight, Tensor):
         x = _grown(x, prelu_weight.shape)
-    return _layer(APPLY_ACTIVATION, activation, x, None, None, None, None, prelu_weight)
+    return _layer(APPLY_ACTIVATION, activation, (x, None, None, None, None, prelu_weight))
 
 
 def mlp(
@@ -154,7 +154,7 @@ def gated_activation(gate: Tensor, up: Tensor, *, activation: ActivationLike = "
     return dispatch(GATED_ACTIVATION, activation, (gate, up))
 
 
-def _layer(op: Layer, activation: ActivationLike, *tensors: Any) -> Tensor:
+def _layer(op: Layer, activation: ActivationLike, tensors: tuple[Any, ...]) -> Tensor:
     if type(activation) is nn.PReLU:
         if tensors[-1] is not None:
             raise ValueError("An nn.PReLU module brings its own weight, so prelu_weight must be None")
@@ -175,7 +175,3 @@ def _grown(x: Tensor, shape: Sequence[int]) -> Tensor:
     own, other = [(1,) * (rank - len(sizes)) + tuple(sizes) for sizes in (x.shape, shape)]
     grown = tuple([b if a == 1 else a for a, b in zip(own, other)])
     return x if grown == tuple(x.shape) else x.expand(grown)
-
-
-def _per_channel(*operands: Any) -> list[Any]:
-    return [t.view(-1, 1, 1) if isinstance(t, Tensor) and t.dim() == 1 and t.numel() else t for t in operands]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ SAMPLE_SECONDS = 2e-3  # shorter calls are repeated within one sample
 
 
 class Timing(NamedTuple):
-    """Median seconds for one call. On a CPU the two are the same."""
+    """Seconds for one call: the lower quartile, since other programs only ever add time. On a CPU the two are equal."""
 
     device: float  # on the card, with a cold L2 and the host's launch time hidden
     wall: float  # of calls made back to back, which includes the host's
@@ -33,14 +34,17 @@ def race(contenders: Mapping[Name, Step], device: torch.device, seconds: float) 
         once[name] = _wall_time(step, device, 1)
     repeats = max(1, int(SAMPLE_SECONDS / max(once.values())))
     samples: dict[Name, list[Timing]] = {name: [] for name in contenders}
-    order, deadline, rounds = list(contenders), time.perf_counter() + seconds * len(contenders), 0
+    order, shuffle = list(contenders), random.Random(0).shuffle
+    deadline, rounds = time.perf_counter() + seconds * len(contenders), 0
     while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+        shuffle(order)
         for name in order:
+            contenders[name]()  # on a CPU, page faults depend on what the contender before left in the heap
             wall = _wall_time(contenders[name], device, repeats)
             on_device = _device_time(contenders[name], device, wall) if device.type == "cuda" else wall
             samples[name].append(Timing(on_device, wall))
-        order, rounds = order[1:] + order[:1], rounds + 1
-    return {name: Timing(*map(statistics.median, zip(*timings))) for name, timings in samples.items()}
+        rounds += 1
+    return {name: Timing(*(statistics.quantiles(times)[0] for times in zip(*samples[name]))) for name in samples}
 
 
 def _wall_time(step: Step, device: torch.device, repeats: int) -> float:

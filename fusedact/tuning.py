@@ -78,7 +78,7 @@ def _candidates(problem: Problem) -> dict[Winner, Callable[..., Tensor]]:
     for winner in winners:
         plan = Plan(problem, Decision(winner.route, winner.route, winner.block), forced=True)
         plans.setdefault(plan.reason, (winner, plan))
-    unfused = partial(problem.op.reference, problem.activation)
+    unfused = problem.op.unfused(problem)
     return {Winner("unfused"): unfused} | {winner: runner(plan) for winner, plan in plans.values()}
 
 

@@ -40,6 +40,8 @@ def _world(kind, launches):
     """The kinds are the routes, and "gpu-library": the library route as it runs where Triton can."""
     on_card = kind in ("triton", "gpu-library")
     route = kind.removeprefix("gpu-")
+    if on_card:
+        pytest.importorskip("triton")
     with contextlib.ExitStack() as stack:
         if on_card and CUDA:  # with as few SMs as the interpreter's card, the same sizes reach every kernel
             stack.enter_context(stand_in("cuda", describe(torch.device("cuda", 0))._replace(multiprocessors=4)))

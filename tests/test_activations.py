@@ -34,7 +34,22 @@ WITH_PARAMETERS = [
 ]
 ALL = [fusedact.activation(name) for name in UNPARAMETERISED]
 ALL += [fusedact.activation(name, **params) for name, params in WITH_PARAMETERS]
-FROM_OUTPUT = ["relu", "relu6", "elu", "selu", "leaky_relu", "leakyrelu", "sigmoid", "tanh", "exp", "expm1", "sqrt", "rsqrt", "reciprocal", "tan"]
+FROM_OUTPUT = [
+    "relu",
+    "relu6",
+    "elu",
+    "selu",
+    "leaky_relu",
+    "leakyrelu",
+    "sigmoid",
+    "tanh",
+    "exp",
+    "expm1",
+    "sqrt",
+    "rsqrt",
+    "reciprocal",
+    "tan",
+]
 
 
 def inside_domain(activation, *shape):

@@ -72,7 +72,9 @@ def test_nan_and_infinity(world):
         expect(torch.autograd.grad(call(activation="relu"), z, world.tensor([inf, 2]))[0], [0, 2])
 
 
-@pytest.mark.parametrize("name", ["relu", "relu6", "hardtanh", "hardsigmoid", "hardswish", "gelu", "silu", "sigmoid", "tanh", "leaky_relu"])
+@pytest.mark.parametrize(
+    "name", ["relu", "relu6", "hardtanh", "hardsigmoid", "hardswish", "gelu", "silu", "sigmoid", "tanh", "leaky_relu"]
+)
 def test_vendor_epilogues_treat_nan_and_infinity_as_eager(fused, name):
     bias = fused.tensor([nan, inf, -inf, 100, -100, 0, 1e30, -1e30] * 32)
     x, weight = fused.randn(256, 128), torch.zeros(256, 128, device=fused.device)

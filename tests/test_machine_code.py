@@ -7,6 +7,8 @@ import fusedact
 from fusedact.activations import TABLE
 from fusedact.testing import compiled_for
 
+pytest.importorskip("triton")
+
 ROWS = 16384
 TARGETS = ["sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "gfx942"]
 WIDE_LOADS = r"UTMALDG|LDG.*\.128"

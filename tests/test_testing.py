@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from triton.runtime.errors import InterpreterError, OutOfResources
 
 import fusedact
 from fusedact.testing import compiled_for, interpreted
 from fusedact.triton_kernels.language import TensorDescriptor, jit, tl
+
+errors = pytest.importorskip("triton.runtime.errors")
 
 
 @jit
@@ -40,13 +41,13 @@ def gated_loop(a_desc, b_desc, c_desc, tiles, steps):
 @pytest.mark.parametrize(("view", "offset"), [(slice(8, 16), 1), (slice(8, 16), -1), (slice(0, 32, 2), 0)], ids=str)
 def test_a_stray_access_is_refused(access, view, offset):
     buffer = torch.zeros(32)
-    with interpreted(), pytest.raises(InterpreterError, match="out of bounds"):
+    with interpreted(), pytest.raises(errors.InterpreterError, match="out of bounds"):
         touch[(1,)](buffer[view], offset, access)
     assert not buffer.any()
 
 
 def test_a_descriptor_larger_than_its_tensor_is_refused():
-    with interpreted(), pytest.raises(InterpreterError, match="out of bounds"):
+    with interpreted(), pytest.raises(errors.InterpreterError, match="out of bounds"):
         fill[(1,)](TensorDescriptor(torch.zeros(8, 8)[:4], [8, 8], [8, 1], [8, 8]))
 
 
@@ -75,7 +76,7 @@ def test_serialised_tensor_cores_are_seen():
 
 
 def test_too_much_shared_memory_is_refused():
-    with compiled_for("sm_90"), pytest.raises(OutOfResources):
+    with compiled_for("sm_90"), pytest.raises(errors.OutOfResources):
         run_gated_loop(stages=6)
 
 

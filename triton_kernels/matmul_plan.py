@@ -160,7 +160,7 @@ def _plan_tma(inputs: list[Operand], result: Operand, epilogue: Epilogue, tiling
     stage = Stage(epilogue, [*result.batch, *result.rows], result.cols, (tiles_m, tiles_n * tiling.slices))
     launch = Launch(
         matmul_tma,
-        (min(gpu.multiprocessors, tiles_m * tiles_n),),
+        (min(gpu.multiprocessors * tiling.residents, tiles_m * tiles_n),),
         stage.program,
         Sizes(batches, M, N, K, cdiv(K, tiling.k)),
         TRANSPOSED=tuple(operand.transposed for operand in inputs),

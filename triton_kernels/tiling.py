@@ -40,6 +40,7 @@ class Tiling(NamedTuple):
     warps: int
     splits: int = 1  # of K
     slices: int = 0  # in which the TMA kernel runs a tile's epilogue; 0 picks the pointer kernel
+    residents: int = 1  # the TMA kernel's programs for each SM
 
     def __str__(self) -> str:
         return f"tiles of {self.m}x{self.n}x{self.k}"
@@ -84,11 +85,12 @@ def matmul_tiling(shape: MatmulShape, gpu: Gpu, block: Block = None) -> Tiling:
 
 
 def _estimate(tiling: Tiling, shape: MatmulShape, gpu: Gpu) -> float:
-    """Whole waves of tiles, times a tile's arithmetic and its loads, which weigh more as the tile shrinks."""
+    """Whole waves of tiles, times a tile's arithmetic, its loads, which weigh more as it shrinks, and its epilogue."""
     tiles = shape.batches * cdiv(shape.M, tiling.m) * cdiv(shape.N, tiling.n) * tiling.splits
     width = tiling.n * shape.products
-    depth = shape.K / tiling.splits + 4 * tiling.k * (2 if tiling.splits > 1 else 1)  # filling and draining a pipeline
-    return cdiv(tiles, gpu.multiprocessors) * depth * (tiling.m * width + 64 * (tiling.m + width))
+    main_loop = shape.K / tiling.splits * (tiling.m * width + 64 * (tiling.m + width))
+    epilogue = 256 * (tiling.m * width + 1024) * (2 if tiling.splits > 1 else 1)
+    return cdiv(tiles, gpu.multiprocessors) * (main_loop + epilogue)
 
 
 def _tiling(m: int, n: int, shape: MatmulShape, gpu: Gpu) -> Tiling | None:
@@ -105,8 +107,14 @@ def _tiling(m: int, n: int, shape: MatmulShape, gpu: Gpu) -> Tiling | None:
     warps = 8 if area >= 128 * 128 or (area >= 128 * 64 and m == 128) or not shape.vectorized else 4
     if tma:
         slices, staging = _slices(m, n, shape)
-        stages = min((gpu.shared_memory - staging - 1024) // stage_bytes, 4 if area >= 128 * 256 else 5)
-        return Tiling(m, n, k, stages, warps, slices=slices) if stages >= 3 else None
+        # Two small tiles share an SM where they can, so that one's epilogue overlaps the other's loads.
+        for residents in (2, 1) if area <= 128 * 64 else (1,):
+            stages = min(
+                (gpu.shared_memory // residents - staging - 1024) // stage_bytes, 4 if area >= 128 * 256 else 5
+            )
+            if stages >= 3:
+                return Tiling(m, n, k, stages, warps, slices=slices, residents=residents)
+        return None
     # AMD's pipeline is built for two stages. On NVIDIA's cards, leave room for a second block where there is any.
     wanted = 2 if gpu.vendor == "amd" else 3 if area >= 128 * 128 or not shape.tensor_cores else 4
     stages = min(wanted, (gpu.shared_memory - 1024) // stage_bytes)

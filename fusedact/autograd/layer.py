@@ -39,16 +39,19 @@ class FusedLayerFunction(FusedFunction):
         if gpu is None and _recomputes(problem):
             point = op.preactivation(input, weight, rest[0], scale, rest[1])
 
-        operands = [problem.layouts[index] if needs[index] else None for index in (SCALE, BIAS, RESIDUAL, SLOPE)]
+        operands = [
+            op.aligned(problem.layouts[index]) if needs[index] else None for index in (SCALE, BIAS, RESIDUAL, SLOPE)
+        ]
         wanted = Wanted(problem.outputs[0].to(problem.dtype) if needs[INPUT] or needs[WEIGHT] else None, *operands)
         du, d_scale, d_bias, d_residual, d_slope = epilogue_gradients(
-            problem.activation, gpu, wanted, dy, point, scale, product, slope, extra_dz=dz
+            problem.activation, gpu, wanted, dy, point, op.aligned(scale), product, op.aligned(slope), extra_dz=dz
         )
         d_input = d_weight = None
         if du is not None:
             factors = input if needs[WEIGHT] else None, weight if needs[INPUT] else None
             d_input, d_weight = op.gradients(problem, route, add(du, d_product), *factors)
-        return d_input, d_weight, d_bias, d_scale, d_residual, d_slope
+        sums = zip((d_bias, d_scale, d_residual, d_slope), problem.layouts[BIAS:])
+        return d_input, d_weight, *[d if d is None or d.shape == own.shape else d.reshape(own.shape) for d, own in sums]
 
 
 def _recomputes(problem: Problem) -> bool:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedact.activations import Activation
+from fusedact.triton_kernels.layout import Layout
 
 PostOp = tuple[str, list[float], str]
 Kernel = Callable[..., Tensor]  # of (input, weight, bias, residual)
@@ -25,6 +27,7 @@ _POST_OPS: dict[str, tuple[str, str]] = {
     "leaky_relu": ("leaky_relu", ""),
     "leakyrelu": ("leaky_relu", ""),
 }
+RECTIFIERS: dict[str, PostOp] = {"relu": ("relu", [], ""), "relu6": ("hardtanh", [0.0, 6.0], "")}
 
 
 def available(dtype: torch.dtype) -> bool:
@@ -45,14 +48,36 @@ def post_op(activation: Activation) -> PostOp | None:
     return name, list(activation.values), algorithm
 
 
-def pays(M: int, N: int, K: int) -> bool:
-    return M * N * K >= 2**22 and min(M, N, K) >= 16
+@cache
+def _is_amd() -> bool:
+    """PyTorch's float32 matmul is MKL's, which is at its best only on Intel's processors."""
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkl.is_available()
 
 
-def linear(dtype: torch.dtype, M: int, N: int, K: int, activation: Activation, residual: bool) -> Kernel | None:
-    post = post_op(activation)
-    if post is None or not available(dtype) or not pays(M, N, K) or (residual and activation.name != "linear"):
+@cache
+def _outruns_mkl() -> bool:
+    """There MKL stays with AVX2 even where oneDNN uses AVX-512, which made oneDNN 1.3 to 2.4 times as fast on an EPYC."""
+    return _is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def wins_matmul(rows: int, weight: Layout) -> bool:
+    """Whether oneDNN's float32 matmul beats PyTorch's default, for a weight of (N, K)."""
+    if weight.dtype != torch.float32 or not available(weight.dtype):
+        return False
+    if _outruns_mkl():
+        return rows * weight.numel >= 2**22 and rows > 1 and min(weight.shape) >= 16
+    # With AVX2 the two are level, but for a few rows times a large weight: 1.2 to 2 times, measured on an EPYC.
+    return _is_amd() and 1 < rows <= 64 and weight.numel >= rows * 2**17 + 2**19 and weight.strides[1] == 1
+
+
+def linear(rows: int, weight: Layout, activation: Activation, residual: bool) -> Kernel | None:
+    post, bare = post_op(activation), activation.name == "linear"
+    # In 16 bits PyTorch's default is oneDNN already, so the gain is the post-op's alone.
+    narrow = weight.dtype != torch.float32 and available(weight.dtype) and rows * weight.numel >= 2**22
+    if post is None or not (narrow or wins_matmul(rows, weight)) or (residual and not bare):
         return None
+    if not (narrow or _outruns_mkl()) and (residual or not bare):
+        return None  # with AVX2, a matmul's post-op is slower than a pass of PyTorch's: 0.75 times eager, with gelu
     op = torch.ops.mkldnn._linear_pointwise
     if residual:
         return lambda input, weight, bias, residual: op.binary(input, residual, _dense(weight), _vector(bias), "add")
@@ -60,28 +85,57 @@ def linear(dtype: torch.dtype, M: int, N: int, K: int, activation: Activation, r
 
 
 def mm(a: Tensor, b: Tensor) -> Tensor:
+    """A gradient's matmul. oneDNN copies a transposed `a`, which only a large product repays."""
+    if _outruns_mkl() and a.dtype == torch.float32 and min(*a.shape, b.shape[1]) >= 256 and available(a.dtype):
+        return torch.ops.mkldnn._linear_pointwise.default(a, _dense(b.mT), None, "none", [], "")
     return torch.mm(a, b)
 
 
-def convolution(dtype: torch.dtype, geometry: tuple[Any, ...], activation: Activation, residual: bool) -> Kernel | None:
+def convolution(
+    layouts: Sequence[Any], output: Layout, geometry: tuple[Any, ...], activation: Activation, residual: bool
+) -> Kernel | None:
     """`geometry` is padding, stride, dilation and groups. The result is channels_last."""
-    post = post_op(activation)
-    if post is None or not available(dtype) or (residual and activation.name != "linear"):
+    input, weight = layouts[:2]
+    if not available(input.dtype) or (residual and activation.name != "linear"):
         return None
     op = torch.ops.mkldnn._convolution_pointwise
     if residual:
         add = ("add", None, None, [], None)
         return lambda input, weight, bias, residual: op.binary(input, residual, weight, _vector(bias), *geometry, *add)
-    return lambda input, weight, bias, _: op.default(input, weight, _vector(bias), *geometry, *post)
+    if (post := post_op(activation)) is not None:
+        return lambda input, weight, bias, _: op.default(input, weight, _vector(bias), *geometry, *post)
+
+    # Where the factors are much smaller than the output, ruling NaN out costs less than a pass that keeps it.
+    rectifier, dense = (
+        RECTIFIERS.get(activation.name),
+        all(x.like().axes(x.order) == x.axes(x.order) for x in (input, weight)),
+    )
+    cheaper = output.numel >= max(2**19, 3 * (input.numel + weight.numel))
+    if rectifier is None or not (dense and cheaper and input.dtype == torch.float32):
+        return None
+
+    def run(input: Tensor, weight: Tensor, bias: Any, _: None) -> Tensor:
+        bias = _vector(bias)
+        if _bounded(input) and _bounded(weight) and (bias is None or _bounded(bias)):
+            return op.default(input, weight, bias, *geometry, *rectifier)
+        return activation.definition.reference(op.default(input, weight, bias, *geometry, "none", [], ""))
+
+    return run
 
 
-def overruns(input: Tensor, weight: Sequence[int], stride: tuple[int, int], padding: Sequence[int]) -> bool:
+def _bounded(tensor: Tensor) -> bool:
+    """Whether the norm is under 1e18. By Cauchy-Schwarz, products of two such tensors neither overflow nor hold NaN."""
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    return torch.dot(flat, flat).item() < 1e36
+
+
+def overruns(weight: Sequence[int], stride: tuple[int, int], padding: Sequence[int]) -> bool:
     """Whether oneDNN's weight gradient could write past its workspace, and crash or be wrong.
 
     It does for a strided 1x1 filter over channels_last input that has less than one block of channels:
     https://github.com/uxlfoundation/oneDNN/issues/6035
     """
-    return weight[2] * weight[3] == 1 and stride != (1, 1) and weight[1] < 16 and not any(padding) and input.is_cpu
+    return weight[2] * weight[3] == 1 and stride != (1, 1) and weight[1] < 16 and not any(padding)
 
 
 def _dense(matrix: Tensor) -> Tensor:
@@ -89,4 +143,4 @@ def _dense(matrix: Tensor) -> Tensor:
 
 
 def _vector(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.reshape(-1).contiguous()
+    return None if bias is None else bias.contiguous()

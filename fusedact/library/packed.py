@@ -19,8 +19,7 @@ Kernel = Callable[[Tensor, Any], Tensor]  # of the input and the residual, which
 
 _NO_POST_OP: onednn.PostOp = ("none", [], "")
 _NAN_DROPPING: dict[str, onednn.PostOp] = {
-    "relu": ("relu", [], ""),
-    "relu6": ("hardtanh", [0.0, 6.0], ""),
+    **onednn.RECTIFIERS,
     "hardtanh": ("hardtanh", [], ""),
     "hardsigmoid": ("hardsigmoid", [], ""),
 }

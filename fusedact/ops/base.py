@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -46,19 +47,20 @@ class Problem(NamedTuple):
 class Forward(NamedTuple):
     """A planned forward, from an op's tensors to the problem's outputs."""
 
-    run: Callable[..., Sequence[Any]]
+    run: Callable[..., Any]
     description: str
 
 
 class Work(NamedTuple):
     """What the cost model is told about a forward call."""
 
-    kind: str  # which kernel does the arithmetic: "matmul", "convolution", "depthwise" or "pointwise"
+    kind: str  # "matmul", "1x1 convolution", "convolution", "depthwise" or "pointwise"
     flops: float
     bytes: float  # the least that must move
     tail_bytes: float  # the size of the tensor that the epilogue works on
     tail_ops: int  # the pointwise kernels that plain PyTorch runs on it
     products: int = 1
+    faster_vendor: bool = False  # the library route's product is faster than PyTorch's default
     saves_memory: bool = False  # the fused routes keep less for backward
 
 
@@ -96,8 +98,8 @@ class Op(ABC):
         if not input.is_nested:  # which has no shape
             self.shape([None if tensor is None else tuple(tensor.shape) for tensor in tensors])
 
-    def check_broadcast(self, name: str, shape: Sequence[int] | None, output: Sequence[int]) -> None:
-        if shape is not None and not broadcasts(shape, output):
+    def check_broadcast(self, name: str, shape: Sequence[int] | None, output: Sequence[int], trailing: int = 0) -> None:
+        if shape is not None and not broadcasts((*shape, *[1] * trailing), output):
             raise ValueError(
                 f"{self.name}: {name} of shape {tuple(shape)} does not broadcast to the output's shape {tuple(output)}"
             )
@@ -107,6 +109,10 @@ class Op(ABC):
     ) -> Problem:
         outputs = self.outputs(activation, layouts, needs_grad)
         return Problem(self, activation, layouts, tuple(needs_grad), device, tf32, outputs)
+
+    def unfused(self, problem: Problem) -> Callable[..., Tensor]:
+        """`reference` for one problem. An op may settle its branches here, once, to spare tiny calls their cost."""
+        return partial(self.reference, problem.activation)
 
     @abstractmethod
     def shape(self, shapes: Sequence[Any]) -> tuple[int, ...]:

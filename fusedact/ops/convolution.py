@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -12,6 +11,7 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fusedact.activations import Activation
 from fusedact.library import onednn
@@ -34,6 +34,7 @@ _input_gradient, _weight_gradient = lru_cache(1024)(plan_input_gradient), lru_ca
 class Conv2d(Layer):
     name: ClassVar[str] = "conv2d"
     precision_flag = "conv"
+    spatial_dims = 2
 
     stride_h: int
     stride_w: int
@@ -48,9 +49,11 @@ class Conv2d(Layer):
     @classmethod
     def of(cls, stride: Any, padding: Any, dilation: Any, groups: Any) -> Conv2d:
         """From the arguments of `conv2d`."""
-        if not torch.compiler.is_compiling():
-            with contextlib.suppress(TypeError):  # an unhashable list, or the error that the last line raises again
+        if not is_dynamo_compiling() and list not in (type(stride), type(padding), type(dilation)):
+            try:
                 return _cached(cls, stride, padding, dilation, groups)
+            except TypeError:  # a list inside a tuple, or an error that the next line raises again
+                pass
         return cls(*_geometry(stride, padding, dilation, groups))
 
     @property
@@ -116,20 +119,25 @@ class Conv2d(Layer):
         rows, cols = min(top, bottom), min(left, right)
         return [rows, cols], [left - cols, right - cols, top - rows, bottom - rows]
 
-    def product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def product(self, input: Any, weight: Any) -> Callable[..., Tensor]:
         padding, rest = self._symmetric(input.shape, weight.shape)
-        padded = input if rest is None else F.pad(input, rest)
-        bias = None if bias is None else bias.reshape(-1)
-        stride = self.stride
-        if onednn.overruns(input, weight.shape, stride, padding):
-            padded, stride = self._sampled(padded), (1, 1)
-        return F.conv2d(padded, weight, bias, stride, padding, self.dilation, self.group_count(input.shape))
+        stride, dilation, groups = self.stride, self.dilation, self.group_count(input.shape)
+        if rest is None and not onednn.overruns(weight.shape, stride, padding):
+            return lambda x, w, bias: F.conv2d(x, w, bias, stride, padding, dilation, groups)
+
+        def prepared(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+            x = x if rest is None else F.pad(x, rest)
+            if x.is_cpu and onednn.overruns(w.shape, stride, padding):
+                return F.conv2d(self._sampled(x), w, bias, groups=groups)
+            return F.conv2d(x, w, bias, stride, padding, dilation, groups)
+
+        return prepared
 
     def _sampled(self, input: Tensor) -> Tensor:
         return input[..., :: self.stride_h, :: self.stride_w]
 
-    def per_channel(self, operand: Sequence[int], weight: Sequence[int]) -> bool:
-        return tuple(operand) == (weight[0], 1, 1)
+    def channels(self, weight: Any) -> int | None:
+        return weight[0]
 
     def _is_depthwise(self, problem: Problem) -> bool:
         return problem.layouts[WEIGHT].shape[1] == 1 and self.group_count(problem.layouts[INPUT].shape) > 1
@@ -152,7 +160,7 @@ class Conv2d(Layer):
         if problem.device.type != "cpu" or rest is not None or len(input.shape) != 4 or input.numel == 0:
             return None
         geometry = padding, self.stride, self.dilation, self.group_count(input.shape)
-        kernel = onednn.convolution(problem.dtype, geometry, activation, residual)
+        kernel = onednn.convolution(problem.layouts, problem.outputs[0], geometry, activation, residual)
         return Forward(kernel, "oneDNN") if kernel and _is_channels_last(problem.outputs[0]) else None
 
     def gradients(self, problem: Problem, route: str, dz: Tensor, input: Any, weight: Any) -> tuple[Any, Any]:
@@ -179,7 +187,7 @@ class Conv2d(Layer):
             geometry = stride, padding, self.dilation, False, [0, 0], self.group_count(x.shape)
             return torch.ops.aten.convolution_backward(dz, input, weight, None, *geometry, [*mask, False])
 
-        if wanted[1] and onednn.overruns(input, w.shape, self.stride, padding):
+        if wanted[1] and dz.is_cpu and onednn.overruns(w.shape, self.stride, padding):
             d_input = backward(input, self.stride, [wanted[0], False])[0]
             d_weight = backward(self._sampled(input), (1, 1), [False, True])[1]
         else:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import Activation, resolve
+from fusedact.ops.base import Problem
+from fusedact.triton_kernels.epilogue import layer_forward
 from fusedact.triton_kernels.layout import Layout
 from fusedact.triton_kernels.stage import Epilogue
 
@@ -39,3 +41,13 @@ def kernel_epilogue(
     if definition.fast is not None and output.dtype != torch.float32:
         forward, backward = definition.fast
     return Epilogue(output, dtypes, run, operands, sums, forward, backward, activation.values, recompute)
+
+
+def forward_epilogue(problem: Problem) -> Epilogue:
+    """A layer's whole epilogue."""
+    layer: Any = problem.op
+    bias, scale, residual, slope = map(layer.aligned, problem.layouts[2:])
+    dtypes = tuple(layout and layout.dtype for layout in problem.outputs)
+    return kernel_epilogue(
+        layer_forward, problem.activation, problem.outputs[0], dtypes, (scale, bias, residual, slope)
+    )

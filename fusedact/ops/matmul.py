@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedact.activations import Activation
 from fusedact.library import cublas, onednn
-from fusedact.ops.base import Forward, Problem
+from fusedact.ops.base import Forward, Problem, Work
 from fusedact.ops.layer import BIAS, INPUT, WEIGHT, Layer
 from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout
@@ -48,11 +48,11 @@ class Matmul(Layer):
         batch = [b if a == 1 else a for a, b in zip(left, right)]
         return (*batch, *input[-2:-1], *weight[1:][-1:])
 
-    def product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return torch.matmul(input, weight) if bias is None else F.linear(input, weight.mT, bias)
+    def product(self, input: Any, weight: Any) -> Callable[..., Tensor]:
+        return _matmul
 
-    def per_channel(self, operand: Sequence[int], weight: Sequence[int]) -> bool:
-        return len(weight) == 2 and len(operand) == 1 and operand[0] == weight[1]
+    def channels(self, weight: Any) -> int | None:
+        return weight[1] if len(weight) == 2 else None
 
     def scaled(self, weight: Tensor, scale: Tensor) -> Tensor:
         return self.rows(super().scaled(self.rows(weight), scale))
@@ -69,8 +69,8 @@ class Matmul(Layer):
         if len(weight.shape) != 2 or input.numel == 0:
             return None
         if problem.device.type == "cpu":
-            sizes = math.prod(input.shape[:-1]), weight.shape[1], weight.shape[0]
-            kernel, vendor = onednn.linear(problem.dtype, *sizes, activation, residual), "oneDNN"
+            rows = math.prod(input.shape[:-1])
+            kernel, vendor = onednn.linear(rows, weight.permute(1, 0), activation, residual), "oneDNN"
         else:
             kernel, vendor = cublas.linear(problem.device, activation, problem.layouts[BIAS], residual), "cuBLASLt"
         if kernel is None:
@@ -96,6 +96,11 @@ class Matmul(Layer):
             None if input is None else (input.reshape(a_shape).mT @ dz).sum_to_size(b_shape).reshape(b.shape),
         )
 
+    def work(self, problem: Problem) -> Work:
+        input, weight = problem.layouts[INPUT], self.right(problem.layouts[WEIGHT])
+        wins = len(weight.shape) == 2 and onednn.wins_matmul(math.prod(input.shape[:-1]), weight.permute(1, 0))
+        return super().work(problem)._replace(faster_vendor=wins and problem.device.type == "cpu")
+
     def arithmetic(self, problem: Problem) -> tuple[str, float]:
         return "matmul", problem.layouts[INPUT].shape[-1]
 
@@ -118,11 +123,15 @@ class Linear(Matmul):
             )
         return (*input[:-1], *weight[:-1])
 
-    def product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(input, weight, bias)
+    def product(self, input: Any, weight: Any) -> Callable[..., Tensor]:
+        return F.linear
 
-    def per_channel(self, operand: Sequence[int], weight: Sequence[int]) -> bool:
-        return len(weight) == 2 and len(operand) == 1 and operand[0] == weight[0]
+    def channels(self, weight: Any) -> int | None:
+        return weight[0] if len(weight) == 2 else None
+
+
+def _matmul(input: Tensor, other: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.matmul(input, other) if bias is None else F.linear(input, other.mT, bias)
 
 
 def input_gradient(route: str, dz: Tensor, weight: Tensor) -> Tensor:

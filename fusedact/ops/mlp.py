@@ -167,8 +167,18 @@ class Mlp(Op):
         hidden, gated = _dense_output(layouts, GATE_WEIGHT), layouts[UP_WEIGHT] is not None
         depth = layouts[INPUT].shape[-1] * (1 + gated) + layouts[DOWN_WEIGHT].shape[0]
         moved = nbytes(*layouts, *problem.outputs, hidden, hidden)
+        faster_vendor = LINEAR_OP.work(_last(problem)).faster_vendor
         saves_memory = gated or problem.activation.saves == "input"
-        return Work("matmul", 2 * depth * hidden.numel, moved, nbytes(hidden), 1 + 2 * gated, 2 + gated, saves_memory)
+        return Work(
+            "matmul",
+            2 * depth * hidden.numel,
+            moved,
+            nbytes(hidden),
+            1 + 2 * gated,
+            2 + gated,
+            faster_vendor,
+            saves_memory,
+        )
 
 
 class GatedMlp(Mlp):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -33,11 +33,11 @@ class BiasActivation(Layer):
         y, z, _ = super().outputs(activation, layouts, needs_grad)
         return y, layouts[BIAS] and z, None  # without a bias, the input is the pre-activation
 
-    def product(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return input
+    def product(self, input: Any, weight: Any) -> Callable[..., Tensor]:
+        return lambda input, weight, bias: input
 
-    def per_channel(self, operand: Sequence[int], weight: Sequence[int]) -> bool:
-        return False
+    def channels(self, weight: Any) -> int | None:
+        return None
 
     def kernel(self, problem: Problem, epilogue: Epilogue, gpu: Gpu, block: Block) -> Kernel:
         return plan_pointwise(problem.layouts[:1], epilogue)

@@ -41,9 +41,11 @@ PYTHON_BACKWARD = 60e-6  # what a Function's Python costs over autograd's own no
 # gelu's 13 instructions an element (counted in SASS), of the 39 that an H100 can run in one pass's time.
 EPILOGUE_SHARE = 1 / 3
 
-# On a CPU, measured with benchmarks/ on two AMD EPYC cores (AVX2).
-CPU_SMALLEST_TAIL = 2**18
-CPU_SMALLEST_TRAINING_TAIL = 2**21
+# On a CPU, the tails from which working in place repays the library route's Python. In training it saves only one
+# allocation, so that has to be one that the C library maps afresh. Measured on two AMD EPYC cores with AVX2.
+CPU_INFERENCE_TAIL = 2**20
+CPU_TRAINING_TAIL = 2**24
+CPU_BLOCK_FLOPS = 5e8  # from here on a block's Python costs under 5%
 
 
 def fastest(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
@@ -65,7 +67,22 @@ def fastest(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
 
 
 def _on_cpu(problem: Problem, work: Work) -> tuple[str, str]:
-    return "library", "model"
+    if work.faster_vendor:
+        return "library", "oneDNN's matmul is faster than PyTorch's default on this processor"
+    if (
+        problem.training
+        and work.saves_memory
+        and (work.flops >= CPU_BLOCK_FLOPS or work.tail_bytes >= CPU_TRAINING_TAIL)
+    ):
+        return "library", "it keeps less for backward"
+    # The ops whose new tensor is avoided. One must make the result, and training may need the pre-activation as well.
+    keeps_z = problem.training and problem.activation.saves == "input"
+    avoided = work.tail_ops - (work.kind == "pointwise") - keeps_z
+    if avoided <= 0:
+        return "unfused", "fusing would save no work"
+    if avoided * work.tail_bytes < (CPU_TRAINING_TAIL if problem.training else CPU_INFERENCE_TAIL):
+        return "unfused", "the output is too small for fusing to repay its overhead"
+    return "library", f"it avoids {avoided * work.tail_bytes / 2**20:.0f} MiB of intermediate tensors"
 
 
 def _gpu_seconds(problem: Problem, work: Work, gpu: Gpu) -> dict[str, float]:
@@ -110,8 +127,9 @@ def _efficiency(problem: Problem, work: Work, gpu: Gpu) -> float:
         return 1.0  # bound by memory
     if problem.dtype == torch.float32 and not problem.tf32:
         return 0.6  # assumed: plain FFMA from a compiler, against the vendor's hand-scheduled kernels
-    if not all(layout.vectorizes for layout in factors):
-        return 0.4  # assumed: every element passes through a register
+    shifted = work.kind == "convolution" and factors[0].strides[-3] != 1
+    if shifted or not all(layout.vectorizes for layout in factors):
+        return 0.2  # assumed: every element is a load of its own, through a register
     if work.kind == "convolution":
         return 0.8  # PyTorch's published 0.74 to 0.86 for a Triton implicit GEMM in channels_last
     if gpu.vendor == "nvidia" and gpu.capability == 90:
