@@ -103,11 +103,8 @@ def main() -> None:
             ratios = ", ".join(
                 f"{other} {harness.speedup(row, of=other):.2f}x" for other in row["contenders"] if other != "eager"
             )
-            print(
-                f"{name}, {row['activation'] + ', ' if 'activation' in row else ''}{row['mode']}, {row['route']}: {ratios}",
-                row["failures"] or "",
-                flush=True,
-            )
+            label = ", ".join(row[key] for key in ("name", "activation", "mode", "route") if key in row)
+            print(f"{label}: {ratios}", row["failures"] or "", flush=True)
             rows[_identity(row)] = row
             report.save(path, results | {"rows": list(rows.values())})
     if options.output is None:

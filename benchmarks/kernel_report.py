@@ -16,6 +16,7 @@ from fusedact.bench.case import Case
 from fusedact.policy.device import describe
 from fusedact.testing import compiled_for
 from fusedact.testing.offline import CompiledLaunch
+from fusedact.triton_kernels.language import TRITON_VERSION
 from fusedact.triton_kernels.launch import Gpu
 
 HEADER = [
@@ -115,12 +116,8 @@ def main() -> None:
         for row in rows(case, target, training)
     ]
     print(f"# Kernel report: {target}, bfloat16\n")
-    print(
-        f"Printed by `python -m benchmarks.kernel_report` with Triton {fusedact.triton_kernels.language.TRITON_VERSION}. These are"
-    )
-    print(
-        "compiler figures: nothing here was run. [Performance](../performance.md#the-kernel-report) explains the columns.\n"
-    )
+    print(f"Printed by `python -m benchmarks.kernel_report` with Triton {TRITON_VERSION}. Nothing here was run.")
+    print("[Performance](../performance.md#the-kernel-report) explains the columns.\n")
     print(markdown_table(HEADER, table), end="")
 
 

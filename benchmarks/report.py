@@ -63,7 +63,8 @@ def page(results: dict[str, Any], name: str) -> str:
         f"# Results: {machine['device']}\n",
         f"Drawn by `python -m benchmarks.report` from `benchmarks/results/{name}.json`. "
         "[Performance](../performance.md) gives the method. Ratios above 1 are faster.\n",
-        f"torch {machine['torch']}, Triton {machine['triton']}, fusedact at {commits}. Measured ceilings: {ceilings}.\n",
+        f"torch {machine['torch']}, Triton {machine['triton']}, fusedact at {commits}.\n",
+        f"Measured matmul rate and copy bandwidth: {ceilings}.\n",
         f"![Each row's speed over eager]({name}.svg)\n",
         markdown_table(
             ["dtype", "rows of", "mode", "count", "over eager: mean", "worst", "over the best peer: mean", "worst"],

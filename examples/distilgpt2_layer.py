@@ -13,9 +13,9 @@ import fusedact
 
 MODEL = "distilbert/distilgpt2"
 SENTENCE = (
-    "When the ferry finally left the harbour, an hour late and low in the water, the passengers who had spent the whole "
-    "morning complaining about the weather, the coffee and each other fell silent, and stood along the rail to watch "
-    "the town slide away behind the breakwater."
+    "When the ferry finally left the harbour, an hour late and low in the water, the passengers who had spent the "
+    "whole morning complaining about the weather, the coffee and each other fell silent, and stood along the rail to "
+    "watch the town slide away behind the breakwater."
 )
 DTYPE = torch.bfloat16
 

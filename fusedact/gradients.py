@@ -60,7 +60,7 @@ def get_fused_dy_activation(
         raise ValueError(
             f"Cannot compute gradient for fused activation {activation.name} from its output: pass preactivation"
         )
-    return _gradients(activation, gpu, Wanted(_layout(dy).like()), dy, point, slope=prelu_weight)[0]
+    return _gradients(activation, gpu, Wanted(_layout(dy).like()), dy, point, None, None, prelu_weight)[0]
 
 
 def get_fused_bias_gradient(bias: Tensor, dy_activation: Tensor) -> Tensor:
@@ -72,14 +72,14 @@ def get_fused_bias_gradient(bias: Tensor, dy_activation: Tensor) -> Tensor:
     )[2]
 
 
-def _gradients(activation: Activation, gpu: Gpu | None, *arguments: Any, slope: Any = None) -> list[Any]:
+def _gradients(activation: Activation, gpu: Gpu | None, *arguments: Any) -> list[Any]:
     try:
-        return epilogue_gradients(activation, gpu, *arguments, slope=slope)
+        return epilogue_gradients(activation, gpu, *arguments)
     except KernelFailure as failure:
         if STATE.route == "triton":
             unfused_because(str(failure), STATE.route)
         warn_once(str(failure))
-        return epilogue_gradients(activation, None, *arguments, slope=slope)
+        return epilogue_gradients(activation, None, *arguments)
 
 
 def _gpu(activation: Activation, *operands: Tensor | None) -> Gpu | None:

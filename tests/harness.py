@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 import fusedact
 from fusedact.activations import TABLE, resolve
 
+ROOT = Path(__file__).parent.parent
 CUDA = torch.cuda.is_available()
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 UNPARAMETERISED = [name for name in TABLE if name != "prelu"]

@@ -137,7 +137,7 @@ def test_a_bad_shape_names_the_tensor_at_fault(world, op, name):
 def test_other_bad_input():
     with pytest.raises(ValueError, match="mlp does not take 'prelu'"):
         fusedact.mlp(**block("mlp", activation="prelu"))
-    with pytest.raises(ValueError, match="up_weight .* must have the shape of gate_weight"):
+    with pytest.raises(ValueError, match=r"up_weight .* must have the shape of gate_weight"):
         fusedact.gated_mlp(torch.ones(2, 3), torch.ones(4, 3), torch.ones(5, 3), torch.ones(3, 4))
     with pytest.raises(ValueError, match=r"gate \(2,\) and up \(3,\)"):
         fusedact.gated_activation(torch.ones(2), torch.ones(3))

@@ -60,7 +60,7 @@ def depthwise_kernel(
     UNROLL: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """A tile's columns are the contiguous axis, channels or width. Its rows run over the batch, strips and the other."""
+    """A tile's columns are the contiguous axis, channels or width. Its rows are the batch, strips and the other."""
     batch, channels, height, width = shape
     strips = tl.cdiv(height, len(TERMS))
     if CHANNELS_LAST:
@@ -82,7 +82,7 @@ def depthwise_kernel(
         channel, channel_mask, col = c[:, None], mask_m[:, None], offs_n[None, :]
         first_row, row_step = (n * channels + c) * height + strip * len(TERMS), 1
 
-    accs = ()
+    accs: tl.tuple = ()
     for _ in tl.static_range(len(TERMS)):
         accs = accs + (tl.zeros((BLOCK_M, BLOCK_N), tl.float32),)
     for step in tl.range(FAN_IN * FILTER_W, loop_unroll_factor=UNROLL):
@@ -93,7 +93,8 @@ def depthwise_kernel(
         source_col = col * COLUMNS[0] + tap * COLUMNS[1] + COLUMNS[2]
         mask = mask_m[:, None] & mask_n[None, :] & (source_col % COLUMNS[3] == 0)
         w_ptr = inputs[1] + source * weight_strides[0] + tap * multiple(weight_strides[2], weight_strides[3])
-        weights, pixels = (), ()
+        weights: tl.tuple = ()
+        pixels: tl.tuple = ()
         for i in tl.static_range(FILTER_H):
             weight = tl.load(w_ptr + i * multiple(weight_strides[1], weight_strides[3]), channel_mask)
             weights = weights + (weight.to(tl.float32),)
@@ -101,7 +102,7 @@ def depthwise_kernel(
             row = strip[:, None] * ADVANCE + ROWS[i]
             pixel = gather(inputs[0], image, n[:, None], source // FAN_OUT, row, source_col // COLUMNS[3], mask)
             pixels = pixels + (pixel.to(tl.float32),)
-        updated = ()
+        updated: tl.tuple = ()
         for i in tl.static_range(len(TERMS)):
             acc = accs[i]
             for j in tl.static_range(FILTER_H):

@@ -47,7 +47,7 @@ def depthwise_weight_kernel(
     mask_c = offs_c < multiple(channels, UNIT)
     channel = along(offs_c, 1 - PIXEL_AXIS)
 
-    accs = ()
+    accs: tl.tuple = ()
     for _ in tl.static_range(TAPS):
         accs = accs + ((along(tl.zeros((BLOCK_P,), tl.float32), PIXEL_AXIS) + tl.zeros(channel.shape, tl.float32)),)
     for step in range(steps):
@@ -56,7 +56,7 @@ def depthwise_weight_kernel(
         line, col = offs_p // dz_image.width, offs_p % dz_image.width
         n, row = line // dz_image.height, line % dz_image.height
         dz = gather(dz_ptr, dz_image, n, channel, row, col, mask).to(tl.float32)
-        updated = ()
+        updated: tl.tuple = ()
         for i in tl.static_range(TAPS):
             x_row = row * WINDOW[0][0] + (first_tap + i) // FILTER[1] * WINDOW[2][0] - WINDOW[1][0]
             x_col = col * WINDOW[0][1] + (first_tap + i) % FILTER[1] * WINDOW[2][1] - WINDOW[1][1]

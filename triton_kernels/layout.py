@@ -1,10 +1,10 @@
-"""Where a tensor's elements lie. Launches are planned from layouts, once, and then run on any tensors that have them."""
+"""Where a tensor's elements lie. A launch is planned once, from layouts, and runs on any tensors that have them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,8 @@ class Layout(NamedTuple):
     @staticmethod
     def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Layout:
         """A new tensor's layout. `order` lists the dimensions from the outermost in memory to the innermost."""
-        strides, stride = [0] * len(shape), 1
+        strides = [0] * len(shape)
+        stride: Any = 1  # symbolic under torch.compile
         for dim in reversed(range(len(shape)) if order is None else order):
             strides[dim] = stride
             stride = stride * torch.sym_max(shape[dim], 1)

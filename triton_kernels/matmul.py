@@ -146,11 +146,11 @@ def matmul_tma(
             first_n = pid_n * BLOCK_N + i * WIDTH
             offs_n = first_n.to(INDEX) + tl.arange(0, WIDTH)
             if BATCHED:
-                corner = (batch, pid_m * BLOCK_M, first_n)
+                corner: tl.tuple = (batch, pid_m * BLOCK_M, first_n)
             else:
                 corner = (pid_m * BLOCK_M, first_n)
             if b2_desc is None:
-                products = (_column_slice(acc, i, SLICES),)
+                products: tl.tuple = (_column_slice(acc, i, SLICES),)
             else:
                 products = (_column_slice(acc, i, SLICES), _column_slice(acc2, i, SLICES))
             tile = Tile(rows, offs_n, offs_m < M, offs_n < N, row_block, pid_n.to(INDEX) * SLICES + i, corner)

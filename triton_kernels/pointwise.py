@@ -43,7 +43,7 @@ def pointwise_kernel(
             term_ptr += multiple(terms[1], N_UNIT)
             value += load(term_ptr, views[0], tile)
     if len(inputs) == 1:
-        products = (value,)
+        products: tl.tuple = (value,)
     else:
         products = (value, tl.broadcast_to(load(inputs[1], views[1], tile), (BLOCK_M, BLOCK_N)))
     program.run(products, tile, outputs, operands, sums, program)

@@ -172,7 +172,7 @@ def _declare_leaky(name: str, defaults: dict[str, float], module: type[nn.Module
         module=module,
         variant=lambda slope: from_input if slope <= 0 else None,  # only a positive slope keeps the input's sign
     )
-    from_input = replace(from_output, saves="input")
+    from_input: Definition = replace(from_output, saves="input")
 
 
 _declare_leaky("leaky_relu", {"negative_slope": 0.01}, nn.LeakyReLU)

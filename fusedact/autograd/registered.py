@@ -118,7 +118,7 @@ def _register(name: str) -> None:
 
 def _flatten(layouts: Layouts) -> list[int]:
     """Forward's layouts as integers, since backward is not handed the tensors that it has no use for."""
-    flat = []
+    flat: list[int] = []
     for layout in layouts:
         flat += (
             [len(layout.shape), FUSED_DTYPES.index(layout.dtype), *layout.shape, *layout.strides] if layout else [-1]
@@ -146,7 +146,7 @@ def _backward(name: str, dy: Tensor, saved: list[Any], layouts: list[int], *sett
     for gradient, layout, needed in zip(gradients, problem.layouts, problem.needs_grad):
         if needed:
             gradient = conform(gradient, layout.like())
-            aliased = any(torch._C._is_alias_of(gradient, other) for other in (dy, *results))
+            aliased = any(gradient.untyped_storage() is other.untyped_storage() for other in (dy, *results))
             results.append(gradient.clone() if aliased else gradient)
     return results
 

@@ -56,7 +56,7 @@ def _is_amd() -> bool:
 
 @cache
 def _outruns_mkl() -> bool:
-    """There MKL stays with AVX2 even where oneDNN uses AVX-512, which made oneDNN 1.3 to 2.4 times as fast on an EPYC."""
+    """On an EPYC with AVX-512, oneDNN's fused linear layers measured 1.3 to 2.4 times as fast as eager's."""
     return _is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -100,7 +100,7 @@ def convolution(
         return None
     op = torch.ops.mkldnn._convolution_pointwise
     if residual:
-        add = ("add", None, None, [], None)
+        add: Any = ("add", None, None, [], None)
         return lambda input, weight, bias, residual: op.binary(input, residual, weight, _vector(bias), *geometry, *add)
     if (post := post_op(activation)) is not None:
         return lambda input, weight, bias, _: op.default(input, weight, _vector(bias), *geometry, *post)

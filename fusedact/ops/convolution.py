@@ -71,7 +71,7 @@ class Conv2d(Layer):
     def group_count(self, input: Sequence[int]) -> int:
         return self.groups
 
-    def padding(self, input: Sequence[int], weight: Sequence[int]) -> list[tuple[int, int]]:
+    def padding(self, input: Sequence[int], weight: Sequence[int]) -> list[tuple[Any, Any]]:
         """The zeros before and after the height, then the width."""
         if self.top != SAME:
             return [(self.top, self.bottom), (self.left, self.right)]

@@ -53,7 +53,7 @@ class ApplyActivation(BiasActivation):
     name = "apply_activation"
     operands = ("x", *Layer.operands[1:])
 
-    def problem(self, activation: Activation, layouts: Layouts, *rest: Any) -> Problem:  # type: ignore[override]
+    def problem(self, activation: Activation, layouts: Layouts, *rest: Any) -> Problem:
         if activation.definition.finer is not None and layouts[INPUT].dtype != torch.float32:
             activation = Activation(activation.definition.finer, activation.values)
         return super().problem(activation, layouts, *rest)

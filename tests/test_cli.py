@@ -1,0 +1,89 @@
+import json
+
+import pytest
+import torch
+
+import fusedact
+from fusedact.activations import TABLE
+from fusedact.bench import case, harness, shapes
+from fusedact.cli import bench, check, main
+from fusedact.policy import cache
+from fusedact.timing import peak_memory
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _brief(monkeypatch):
+    monkeypatch.setattr(bench, "SECONDS", 0)
+
+
+def test_check_passes_and_says_where_it_ran(capsys, launches):
+    pytest.importorskip("triton")
+    assert main(["check"]) == 0
+    output = capsys.readouterr().out
+    assert ("on the GPU" if torch.cuda.is_available() else "interpreter") in output and torch.__version__ in output
+    assert {"matmul_pointer", "convolution_kernel", "depthwise_weight_kernel", "pointwise_kernel"} <= set(launches)
+
+
+@pytest.mark.parametrize("role", ["forward", "backward"])
+def test_check_fails_on_a_wrong_kernel(capsys, monkeypatch, role):
+    pytest.importorskip("triton")
+    monkeypatch.setitem(TABLE["mish"].__dict__, role, getattr(TABLE["silu"], role))
+    monkeypatch.setattr(check, "cases", lambda gpu, every=check.cases: every(gpu)[3:4])
+    assert main(["check"]) == 1 and "MISMATCH" in capsys.readouterr().out
+
+
+def test_bench_with_a_users_own_shape(capsys):
+    arguments = ["bench", "--shape", "64x32x48", "--activation", "relu", "--dtype", "bfloat16"]
+    assert main([*arguments, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [(row["name"], row["activation"], row["dtype"], row["mode"]) for row in rows] == [
+        ("linear 64x32 to 48", "relu", "bfloat16", mode) for mode in ("forward", "forward+backward")
+    ]
+    assert main(arguments) == 0 and "linear 64x32 to 48" in capsys.readouterr().out
+
+
+def test_tune_stores_both_modes(capsys):
+    assert main(["tune", "--shape", "8x8x8"]) == 0 and str(cache.location()) in capsys.readouterr().out
+    assert [len(table) for table in json.loads(cache.location().read_text())["machines"].values()] == [2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "--shape", "64x0x3"], "three positive sizes"),
+        (["bench", "--activation", "gleu"], "Nearest names: gelu"),
+        (["tune", "--device", "cuda:99"], "there is no cuda:99"),
+        ([], "required"),
+    ],
+)
+def test_bad_arguments(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_a_wrong_result_is_never_timed(monkeypatch):
+    layer = case.linear("", 8, 8, 8, "relu")
+    row = harness.measure(layer, CPU, torch.float32, False, 0, {"wrong": lambda _, t, __: lambda: t["input"]})
+    assert set(row["contenders"]) == {"eager", "fusedact"} and "differs" in row["failures"]["wrong"]
+    monkeypatch.setattr(fusedact, "linear", lambda input, **_: input)
+    with pytest.raises(ArithmeticError, match="not timed"):
+        harness.measure(layer, CPU, torch.float32, False, 0, {})
+
+
+def test_peak_memory_on_a_cpu():
+    assert peak_memory(lambda: [torch.ones(1000).neg().neg() is None for _ in range(3)], CPU) == 8000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "efficientnet_b0"])
+def test_the_table_has_every_convolution_of_the_real_networks(name):
+    model, seen = getattr(pytest.importorskip("torchvision").models, name)().eval(), set()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.register_forward_pre_hook(lambda m, x: seen.add((x[0].shape[1:], m.weight.shape, m.stride[0])))
+    model(torch.ones(1, 3, 224, 224))
+    table = {(c.shapes["input"][1:], c.shapes["weight"], c.geometry["stride"]) for c in shapes.convolutions(gpu=False)}
+    assert {layer for layer in seen if layer[0][-1] > 1} <= table

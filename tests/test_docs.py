@@ -1,0 +1,59 @@
+"""The manual's examples run, and its generated parts are current."""
+
+import re
+import runpy
+
+import pytest
+
+from fusedact.activations import TABLE
+from tests.harness import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def runnable():
+    for page in filter(examples, PAGES):
+        yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * ("torch.compile(" in "".join(examples(page))))
+
+
+@pytest.mark.parametrize("page", list(runnable()))
+def test_examples(page, tmp_path, monkeypatch):
+    code = "\n".join(examples(page))
+    for package in {"triton", "torchvision", "transformers", "onnx"} & set(re.findall(r"\w+", code)):
+        pytest.importorskip(package)
+    script, names = tmp_path / "example.py", set(TABLE)
+    script.write_text(code)  # Triton reads a kernel's source from its file
+    monkeypatch.chdir(tmp_path)
+    try:
+        assert "fusedact" in runpy.run_path(str(script))
+    finally:
+        for name in TABLE.keys() - names:
+            del TABLE[name]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_table_of_activations_is_current():
+    assert (
+        runpy.run_path(str(ROOT / "docs" / "activation_table.py"))["table"]()
+        in (ROOT / "docs" / "activations.md").read_text()
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "package", "kernel"),
+    [("distilgpt2_layer.py", "transformers", "matmul_"), ("resnet18_block.py", "timm", "convolution_kernel")],
+)
+def test_pretrained_examples(script, package, kernel, launches, capsys):
+    pytest.importorskip(package)
+    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    assert "matches PyTorch" in capsys.readouterr().out and launches[0].startswith(kernel)
