@@ -165,7 +165,7 @@ def test_a_driver_that_cannot_start_is_a_reason(monkeypatch):
     pytest.importorskip("triton")
     card = SimpleNamespace(name="A card", major=9, minor=0, multi_processor_count=132)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
-    monkeypatch.setattr("triton.runtime.driver", None)
+    monkeypatch.setattr(device, "driver", None)
     monkeypatch.setattr(device, "_warned", False)
     with pytest.warns(RuntimeWarning, match="Triton cannot start"):
         assert device._describe_card.__wrapped__(0).startswith("Triton cannot start")

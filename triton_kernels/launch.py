@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedact.triton_kernels.language import tl
+from fusedact.triton_kernels.language import driver, tl
 
 
 class Gpu(NamedTuple):
@@ -39,14 +39,17 @@ class Launch:
         self.kernel, self.grid = kernel, (*grid, 1, 1)[:3]
         named = [constants.pop(name) for name in kernel.arg_names if name in constants]
         self.arguments, self.options = (*arguments, *named), constants
-        self._compiled: Callable[..., None] | None = None
+        self._compiled: dict[object, Callable[..., None]] = {}
 
     def __call__(self, device: torch.device, *tensors: Any) -> None:
-        if device.index is not None and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
+        card = device.index
+        if card is None:  # meta tensors stand for the card that the driver stands in for
+            card = driver.active if device.type == "meta" else None
+        elif card != torch.cuda.current_device():
+            with torch.cuda.device(card):
                 return self(device, *tensors)
-        if self._compiled is not None:
-            return self._compiled(*tensors, *self.arguments)
+        if card in self._compiled:
+            return self._compiled[card](*tensors, *self.arguments)
         try:
             compiled = self.kernel[self.grid](*tensors, *self.arguments, **self.options)
         except torch.OutOfMemoryError:
@@ -54,7 +57,7 @@ class Launch:
         except Exception as error:  # a missing C compiler, a full disk and a failed pass each have their own type
             raise KernelFailure(f"Triton could not run {self.kernel.__name__}: {_root_cause(error)}") from error
         if compiled is not None:  # the interpreter compiles nothing
-            self._compiled = compiled[self.grid]
+            self._compiled[card] = compiled[self.grid]
 
 
 def _root_cause(error: BaseException) -> str:

@@ -103,7 +103,7 @@ class Stage:
         self, epilogue: Epilogue, row_dims: Sequence[int], col_dims: Sequence[int], blocks: tuple[int, int] = (0, 0)
     ) -> None:
         output = epilogue.output
-        self.outputs = [dtype and output.to(dtype) for dtype in epilogue.dtypes]
+        self.outputs = [(index, output.to(dtype)) for index, dtype in enumerate(epilogue.dtypes) if dtype]
         self.sums = [target and _plan_sum(target, output, (row_dims, col_dims), blocks) for target in epilogue.sums]
         self.program = Program(
             epilogue.run,
@@ -124,13 +124,15 @@ class Stage:
     def __call__(self, inputs: Sequence[Tensor], operands: Tensors, overwrite: int | None = None) -> list[Any]:
         """`overwrite` picks the output that takes the first input's place in memory."""
         device = inputs[0].device
-        outputs = [
-            inputs[0] if index == overwrite else layout and layout.empty(device)
-            for index, layout in enumerate(self.outputs)
-        ]
-        partials = [plan and plan.partials.empty(device) for plan in self.sums]
+        outputs: list[Any] = [None, None, None]
+        for index, layout in self.outputs:
+            outputs[index] = inputs[0] if index == overwrite else layout.empty(device)
+        if not self.sums:
+            self.launch(device, tuple(inputs), tuple(outputs), tuple(operands), ())
+            return outputs
+        partials: list[Any] = [plan and plan.partials.empty(device) for plan in self.sums]
         self.launch(device, tuple(inputs), tuple(outputs), tuple(operands), tuple(partials))
-        return outputs + [plan and plan.finish(partial) for plan, partial in zip(self.sums, partials)]  # type: ignore[arg-type]
+        return outputs + [plan and plan.finish(partial) for plan, partial in zip(self.sums, partials)]
 
 
 def _plan_sum(target: Layout, output: Layout, dims: Sequence[Sequence[int]], blocks: tuple[int, int]) -> _Sum:

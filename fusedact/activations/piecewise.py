@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedact.activations.definition import declare
-from fusedact.triton_kernels.language import jit, libdevice, tl
+from fusedact.triton_kernels.language import jit, tl
 
 
 @jit
@@ -36,7 +36,9 @@ declare("floor", torch.floor, _floor, _flat_backward, _flat_gradient, saves="not
 
 @jit
 def _round(z: tl.tensor) -> tl.tensor:
-    return libdevice.rint(z)  # half to even
+    # Past 2^23 a float32 has no fraction, so the addition rounds half to even. Triton 3.6 has no rint for AMD.
+    size = tl.where(tl.abs(z) < 8388608.0, tl.abs(z) + 8388608.0 - 8388608.0, tl.abs(z))
+    return tl.where(z < 0, -size, size)
 
 
 declare("round", torch.round, _round, _flat_backward, _flat_gradient, saves="nothing", inplace=torch.round_)

@@ -15,7 +15,6 @@ from fusedact.ops.base import Problem
 from fusedact.ops.epilogue import LINEAR, activate
 from fusedact.ops.matmul import as_matrix, input_gradient, weight_gradient
 from fusedact.ops.mlp import DOWN_BIAS, DOWN_WEIGHT, GATE_BIAS, GATE_WEIGHT, INPUT, RESIDUAL, UP_BIAS, UP_WEIGHT
-from fusedact.policy.options import STATE
 from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout, layout_of
 
@@ -36,7 +35,7 @@ class GatedActivationFunction(FusedFunction):
             return rules.gate_gradients(problem.activation, dy, saved[0], saved[1], wanted)[:2]
         operands = tuple(map(layout_of, saved))
         epilogue = rules.gated_epilogue(problem.activation, problem.outputs[0], wanted, operands, (None, None))
-        return rules.pointwise_kernel(Layout.of(dy), epilogue, dy.device, STATE.epoch)((dy,), saved)[:2]
+        return rules.pointwise_kernel(Layout.of(dy), epilogue)((dy,), saved)[:2]
 
 
 class FusedBlockFunction(FusedFunction):
@@ -128,13 +127,11 @@ def _fused_middle(
         epilogue = rules.layer_epilogue(activation, output, first, layouts, gate is not None, rebuild)
 
     if route == "triton":
-        kernel = rules.matmul_kernel(
-            Layout.of(dy), Layout.of(weight), epilogue, gpu, problem.tf32, dy.device, STATE.epoch
-        )
+        kernel = rules.matmul_kernel(Layout.of(dy), Layout.of(weight), epilogue, gpu, problem.tf32)
         results = kernel((dy, weight), operands)
     else:
         dh = input_gradient(route, dy, weight)
-        stage: Any = rules.pointwise_kernel(output, epilogue, dy.device, STATE.epoch)
+        stage = rules.pointwise_kernel(output, epilogue)
         results = stage((dh,), operands, 0 if epilogue.dtypes[0] else None)
     return results if gated else (results[0], None, results[1], results[4], None)
 

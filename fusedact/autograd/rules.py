@@ -11,13 +11,12 @@ from torch import Tensor
 from fusedact.activations import Activation
 from fusedact.ops.base import Layouts
 from fusedact.ops.epilogue import LINEAR, activate, kernel_epilogue, parameters
-from fusedact.policy.options import STATE
 from fusedact.triton_kernels.epilogue import gated_backward, layer_backward
 from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout, layout_of
 from fusedact.triton_kernels.matmul_plan import plan_matmul
 from fusedact.triton_kernels.pointwise import plan_pointwise
-from fusedact.triton_kernels.stage import Epilogue, Kernel
+from fusedact.triton_kernels.stage import Epilogue, Kernel, Stage
 
 
 class Wanted(NamedTuple):
@@ -73,7 +72,7 @@ def epilogue_gradients(
         epilogue = layer_epilogue(
             activation, output.to(dy.dtype), missing, tuple(map(layout_of, operands)), saved_input
         )
-        d_product, _, _, *sums = pointwise_kernel(Layout.of(dy), epilogue, dy.device, STATE.epoch)((dy,), operands)
+        d_product, _, _, *sums = pointwise_kernel(Layout.of(dy), epilogue)((dy,), operands)
         gradients = [d_product, *sums]
     if twin:
         shared[3] = gradients[0]
@@ -96,16 +95,13 @@ def gated_epilogue(
     return kernel_epilogue(gated_backward, activation, output, dtypes, operands, biases, activation.saves == "output")
 
 
-# A planned kernel holds code that was compiled for one device, or stand-in, so that is part of these caches' keys.
 @lru_cache(1024)
-def pointwise_kernel(dy: Layout, epilogue: Epilogue, device: torch.device, epoch: int) -> Kernel:
+def pointwise_kernel(dy: Layout, epilogue: Epilogue) -> Stage:
     return plan_pointwise([dy], epilogue)
 
 
 @lru_cache(1024)
-def matmul_kernel(
-    dy: Layout, weight: Layout, epilogue: Epilogue, gpu: Gpu, tf32: bool, device: torch.device, epoch: int
-) -> Kernel:
+def matmul_kernel(dy: Layout, weight: Layout, epilogue: Epilogue, gpu: Gpu, tf32: bool) -> Kernel:
     return plan_matmul(dy, [weight], epilogue, gpu, tf32=tf32)
 
 

@@ -10,7 +10,7 @@ from functools import cache
 import torch
 
 from fusedact.policy.options import STATE
-from fusedact.triton_kernels.language import TRITON_VERSION
+from fusedact.triton_kernels.language import TRITON_VERSION, driver
 from fusedact.triton_kernels.launch import Gpu
 
 STAND_INS: dict[str, Gpu] = {}  # by device type
@@ -43,8 +43,6 @@ def describe(device: torch.device) -> Gpu | str:
 
 @cache
 def _describe_card(index: int) -> Gpu | str:
-    from triton.runtime import driver
-
     card = torch.cuda.get_device_properties(index)
     vendor, capability = "nvidia" if torch.version.hip is None else "amd", card.major * 10 + card.minor
     if vendor == "nvidia" and capability < 80:

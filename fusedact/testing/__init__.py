@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from fusedact.policy.device import stand_in
-from fusedact.triton_kernels.language import TRITON_VERSION
+from fusedact.triton_kernels.language import TRITON_VERSION, driver
 from fusedact.triton_kernels.launch import Gpu
 
 if TYPE_CHECKING:
@@ -55,8 +55,6 @@ def compiled_for(target: str) -> Iterator[list[CompiledLaunch]]:
     if target not in _CARDS:
         raise ValueError(f"Unknown target {target!r}. Known targets: {', '.join(_CARDS)}")
     _require_triton("compiled_for")
-    from triton.runtime import driver
-
     from fusedact.testing.offline import LAUNCHES, OfflineDriver
 
     with ExitStack() as stack:
