@@ -1,6 +1,6 @@
 """oneDNN's kernels with the weight reordered ahead of time, for models whose weights no longer change.
 
-Unlike the rest of this package, these use oneDNN's relu and clipping post-ops, which turn NaN into 0.
+Unlike the rest of this package, these use oneDNN's relu and clipping post-ops on any input, so NaN may become 0.
 """
 
 from __future__ import annotations

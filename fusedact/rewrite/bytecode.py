@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Iterator
+import operator
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
 from types import CodeType
 
 
@@ -25,6 +27,7 @@ _STORES = ("STORE_FAST", "STORE_DEREF")
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 _GUARDED_LOADS = ("LOAD_CONST", "LOAD_ATTR", "LOAD_GLOBAL")
 _BLIND_TEST = "tests the identity of a computed value"
+_offset = operator.attrgetter("offset")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -58,14 +61,14 @@ def _is_guarded(steps: list[dis.Instruction], index: int) -> bool:
     return (callee.opname, callee.argval) == ("LOAD_GLOBAL", "getattr")
 
 
-def _identity_tests(code: CodeType) -> set[str]:
-    """The local variables that are tested with `is`.
+def _identity_tests(code: CodeType) -> dict[str, bool]:
+    """The local variables that are tested with `is`, and for each whether None is all that it is compared with.
 
     No object can intercept `is`, and a symbol is never None although the value that it stands for may be. So the
     subject of such a test must be something that the guards cover: an attribute, a global or an argument.
     """
     steps = [step for step in _instructions(code) if step.opname != "EXTENDED_ARG"]
-    last_test = {}
+    last_test, only_none = {}, dict[str, bool]()
     for index, step in enumerate(steps):
         if step.opname == "IS_OP":
             index -= 1
@@ -74,7 +77,9 @@ def _identity_tests(code: CodeType) -> set[str]:
         elif not step.opname.endswith("_NONE"):
             continue
         if steps[index - 1].opname.startswith(_LOCAL_LOADS) and not steps[index].is_jump_target:
-            last_test[_names(steps[index - 1])[-1]] = step.offset
+            name = _names(steps[index - 1])[-1]
+            last_test[name] = step.offset
+            only_none[name] = only_none.get(name, True) and (step.opname != "IS_OP" or steps[index].argval is None)
         elif not _is_guarded(steps, index):
             raise Untraceable(_BLIND_TEST)
 
@@ -84,12 +89,12 @@ def _identity_tests(code: CodeType) -> set[str]:
         tested_later = any(name in last_test and (loops or step.offset < last_test[name]) for name in stored)
         if tested_later and not _is_guarded(steps, index):
             raise Untraceable(_BLIND_TEST)
-    return set(last_test)
+    return only_none
 
 
 @functools.lru_cache(maxsize=1024)
-def audit(code: CodeType) -> frozenset[str]:
-    """Raise Untraceable if the code could mislead a trace. Otherwise return the arguments that it tests with `is`."""
+def audit(code: CodeType) -> Mapping[str, bool]:
+    """Raise Untraceable if the code could mislead a trace. Otherwise return its identity tests."""
     steps = [step for inner in _nested(code) for step in _instructions(inner)]
     for step in steps:
         if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
@@ -102,4 +107,14 @@ def audit(code: CodeType) -> frozenset[str]:
     tested, *nested = map(_identity_tests, _nested(code))
     if any(nested):  # a lambda's or a comprehension's arguments do not pass through the tracer
         raise Untraceable(_BLIND_TEST)
-    return frozenset(tested)
+    return tested
+
+
+def check_untested(code: CodeType, offset: int) -> None:
+    """Refuse `is` on the attribute that is loaded at `offset`, which belongs to a computed value and has no guard."""
+    steps = _instructions(code)
+    following = (step for step in steps[bisect_right(steps, offset, key=_offset) :] if step.opname != "EXTENDED_ARG")
+    first, second = next(following), next(following, None)
+    direct = first.opname.endswith("_NONE") or (second is not None and second.opname == "IS_OP")
+    if direct or (first.opname.startswith(_STORES) and _names(first)[0] in audit(code)):
+        raise Untraceable(_BLIND_TEST)

@@ -104,11 +104,17 @@ class Chain:
         inside = {*self.nodes, *self.halves}
         if any(user not in inside for node in self.nodes[:-1] for user in users(node)):
             return "the value before the activation is also read elsewhere"
+        operands = [self.residual, *(operand for layer in self.layers for operand in (layer.weight, layer.bias))]
+        if any(operand in self.nodes for operand in operands):
+            return "an intermediate value also serves as a weight or a residual"
         if not all(node in inside or is_pure(node) for node in between(self.nodes[0], self.output)):
             return "a call in the middle of the chain could change its operands"
         # The output can stand in for a shape only where nothing broadcasts or projects, and the input for a rank.
         known = {"shape": len(self.layers) == 1 and self.add is None, "rank": self.op != "matmul", None: False}
-        if not all(known[reads(reader)] for reader in self.readers()):
+        summed = self.nodes[self.nodes.index(self.add) : -1] if self.add else ()  # a residual may add axes
+        if not all(known[reads(reader)] for reader in self.readers()) or any(
+            reads(user) for node in summed for user in node.users
+        ):
             return "the shape of an intermediate value is read"
         if any(not (node.meta.get("metadata") or reads(node)) or inside & node.users.keys() for node in self.waiting()):
             return "the shape of an intermediate value is needed before the chain ends"

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fusedact.rewrite.bytecode import Untraceable
 from fusedact.rewrite.shadows import Shadow, is_traced, real
-from fusedact.rewrite.symbols import Symbol
+from fusedact.rewrite.symbols import Method, Symbol
 
 if TYPE_CHECKING:
     from fusedact.rewrite.tracer import Tracer
@@ -44,6 +44,8 @@ def _pure(function: Callable[..., Any], tracer: Tracer, /, *args: Any, **kwargs:
 
 
 def _isinstance(tracer: Tracer, value: Any, classes: Any) -> Any:
+    if type(value) is Method:
+        value.refuse()
     if type(value) is not Symbol:
         return isinstance(real(value), real(classes))
     options = real(classes) if type(classes) is tuple else (real(classes),)

@@ -111,7 +111,8 @@ class _Matcher:
                 continue
             chain = Chain("gated_activation", (*spelling.nodes, product), spelling=spelling, halves=(gate, up))
             written = [node.args[0] for node in chain.nodes if mutates(node)]
-            if up in written or (gate in written and operation(gate) == "getitem"):  # a half is a view
+            # A half is a view, and an opaque layer or its hook may have kept what it returned.
+            if up in written or (gate in written and Layer.at(gate) is None):
                 continue
             if not set(users(gate)) <= set(chain.nodes):
                 continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import inspect
 import warnings
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from fusedact.rewrite.plans import Plan
 from fusedact.rewrite.sites import Settings, Site, install, uninstall
@@ -61,7 +63,8 @@ def rewrite(model: nn.Module, settings: Settings) -> bool:
     """Install sites wherever there is a chain, or may be one later. Return whether there is one now."""
     found = False
     for name, module in reversed(list(model.named_modules())):  # children first: a plan guards their final classes
-        if settings.excludes(name):
+        # torch.nn.utils.parametrize edits a parametrized module's class, and would edit ours in its place.
+        if settings.excludes(name) or is_parametrized(module):
             continue
         site = Site(name, settings)
         # BatchNorm stops a chain only while it trains, and a hook only while it is there.
@@ -74,6 +77,13 @@ def rewrite(model: nn.Module, settings: Settings) -> bool:
             install(module, site)
             found |= bool(fusions)
     return found
+
+
+def _with_aliases(model: nn.Module, patterns: tuple[str, ...]) -> tuple[str, ...]:
+    """Add the other names of the excluded modules, for those that the model holds in several places."""
+    named, excludes = list(model.named_modules(remove_duplicate=False)), Settings(exclude=patterns).excludes
+    excluded = {module for name, module in named if excludes(name)}
+    return (*patterns, *(glob.escape(name) for name, module in named if module in excluded and not excludes(name)))
 
 
 def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> Model:
@@ -97,7 +107,7 @@ def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> 
             f"freeze=True makes a snapshot for inference, but {training[0] or 'the model'} is in training mode. "
             "Call model.eval() first"
         )
-    if not rewrite(unfuse(model), Settings(freeze, patterns)):
+    if not rewrite(unfuse(model), Settings(freeze, _with_aliases(model, patterns))):
         warnings.warn(
             f"fuse found nothing to fuse in {type(model).__name__}; fusedact.explain(model) says why", stacklevel=2
         )

@@ -82,7 +82,18 @@ def is_pure(node: Node) -> bool:
     """Whether other work may be moved across this node."""
     if node.op in ("placeholder", "get_attr") or "reads" in node.meta or node.meta.get("metadata"):
         return True
-    return operation(node) is not None and not mutates(node)
+    return operation(node) is not None and not mutates(node) and not _updates_state(node)
+
+
+def _updates_state(node: Node) -> bool:
+    """Whether the node writes to a weight or a buffer, although it is not spelled as an in-place operation."""
+    name = operation(node)
+    if name in ("embedding", "embedding_bag"):
+        return arguments(node).get("max_norm") is not None
+    if name not in ("batch_norm", "instance_norm"):
+        return False
+    given = arguments(node, ("input", "weight", "bias", "running_mean", "running_var", "training"))
+    return given["running_mean"] is not None and given.get("training", given.get("use_input_stats")) is not False
 
 
 def reads(node: Node) -> Literal["rank", "shape"] | None:

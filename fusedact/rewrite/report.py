@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedact.policy.options import record
@@ -143,18 +145,23 @@ def _in_order(entries: list[Any], model: nn.Module) -> list[Any]:
 def _bypass(module: nn.Module, method: str) -> str | None:
     """Why the module would not reach a plan that it has."""
     if SITE not in vars(module):
+        if is_parametrized(module):
+            return "its module has parametrized weights of its own"
         return "its module was added or changed after fuse; call fuse again"
     return f"its module has its {method} replaced" if method in vars(module) else None
 
 
 @contextlib.contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not buffer.is_meta]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not (buffer.is_meta or is_lazy(buffer))]
+    stores = [(module._buffers, dict(module._buffers)) for module in model.modules()]
     devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     try:
         with torch.random.fork_rng(devices):
             yield
     finally:
+        for store, held in stores:  # `self.count = self.count + 1` replaces a buffer
+            store.update(held)
         for buffer, values in buffers:
             if not torch.equal(buffer, values):
                 buffer.detach().copy_(values)
@@ -206,7 +213,8 @@ def _observe(model: nn.Module, report: Report, args: tuple[Any, ...], kwargs: di
 
 def _difference(actual: Tensor, expected: Tensor) -> float:
     """The largest absolute difference, where NaN equals NaN and is infinitely far from anything else."""
-    actual, expected = actual.cpu().double(), expected.cpu().double()
+    dtype = torch.promote_types(expected.dtype, torch.float64)
+    actual, expected = actual.cpu().to(dtype), expected.cpu().to(dtype)
     differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
     distances = (actual - expected)[differs].abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
     return distances.max().item() if distances.numel() else 0.0

@@ -215,6 +215,12 @@ class Shadows:
         if HOOKS_RAN in self.escaped and (value is None or isinstance(value, (list, dict))):
             raise Untraceable(f"reads {name} after a hook that may have changed it")
 
+    def has_escaped(self, path: str) -> bool:
+        return not self.escaped.keys().isdisjoint(lineage(path))
+
+    def training(self, module: Shadow) -> bool:
+        return self.wrap(real(module).training and not self.tracer.as_if_eval, f"{origin(module).source}.training")
+
     def function(self, cls: type, name: str) -> Shadow:
         """The Python function `cls.name`, as it was before `fuse`."""
         if (base := unswapped(cls, name)) is not cls:
@@ -242,16 +248,17 @@ class Shadows:
         if isinstance(value, nn.Module):
             if isinstance(declared, property):  # it may compute, as a parametrized weight does
                 return self.wrap(declared.fget, f"type({found.source}).{name}.fget")(owner)
-            if name == "training":
-                return self.wrap(value.training and not self.tracer.as_if_eval, source)
-            if name == "_modules":
+            if name == "training" and not self.has_escaped(path):
+                return self.training(owner)
+            if name == "_modules" and not self.has_escaped(path):
                 return self.wrap(value._modules, source, found.path)
             for store in ("_parameters", "_buffers", "_modules"):  # ten times faster than Module.__getattr__
                 if name not in own and name in own[store]:
                     source = f"{found.source}.{store}[{name!r}]"
 
         item = getattr(value, name, _ABSENT)
-        if not isinstance(item, (Tensor, nn.Module)) and not self.escaped.keys().isdisjoint(lineage(path)):
+        # A parameter is loaded when it is needed. Whatever a child does, it stays its parent's child.
+        if not isinstance(item, nn.Parameter) and self.has_escaped(found.path if isinstance(item, nn.Module) else path):
             raise Untraceable(f"reads {path} after a call that may have changed it")
         if name in own and (value is self.tracer.root or not isinstance(value, nn.Module)):
             self.check_settled(item, name)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch._C import _len_torch_function_stack
 from torch.fx import Proxy
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from fusedact.rewrite.guards import MISS
 from fusedact.rewrite.plans import Plan, make_plan
@@ -41,6 +46,18 @@ class Settings:
             warnings.warn(f"{message}. Results are unchanged; fusedact.explain(model) has the details", stacklevel=2)
 
 
+def _refuse_training(name: str) -> NoReturn:
+    raise RuntimeError(
+        f"{name} is in training mode, but fuse(model, freeze=True) made the model a snapshot for inference. "
+        "Call model.eval(), or fusedact.unfuse(model) to train it again"
+    )
+
+
+def _is_intercepted() -> bool:
+    """Whether a TorchFunctionMode expects to see the model's own calls. A default device touches only factories."""
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+
+
 @dataclass
 class Site:
     """The state of one rewritten module."""
@@ -63,10 +80,9 @@ class Site:
     def run(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Any:
         """The method's result, or MISS if the original has to run."""
         if module.training and self.settings.freeze:
-            raise RuntimeError(
-                f"{self._title(module)} is in training mode, but fuse(model, freeze=True) made the "
-                "model a snapshot for inference. Call model.eval(), or fusedact.unfuse(model) to train it again"
-            )
+            _refuse_training(self._title(module))
+        if _len_torch_function_stack() and _is_intercepted():
+            return MISS
         for plan in self.plans.get(method, ()):
             if (result := plan.run(module, args, kwargs)) is not MISS:
                 return result
@@ -85,6 +101,10 @@ class Site:
         return self.name or type(module).__name__
 
     def _replan(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Plan:
+        # BatchNorm updates its statistics without advancing their version, which would leave the snapshot stale.
+        for name, child in module.named_modules(prefix=self.name) if self.settings.freeze else ():
+            if child.training and isinstance(child, _BatchNorm):
+                _refuse_training(name)
         plan = self.plan(module, method, args, kwargs)
         self.plans[method].insert(0, plan)
         if plan.failure and self.expected:
@@ -114,6 +134,23 @@ def _blank(base: type, methods: tuple[str, ...]) -> nn.Module:
     return object.__new__(_swapped(base, methods))
 
 
+@contextlib.contextmanager
+def _unannounced(base: Any) -> Iterator[None]:
+    """Keep a new subclass from `__init_subclass__`, which may want arguments or fill a registry.
+
+    A mixin that overrode it would change the class's layout, and `__class__` could then not be assigned.
+    """
+    own = vars(base).get("__init_subclass__")
+    base.__init_subclass__ = classmethod(lambda cls: None)
+    try:
+        yield
+    finally:
+        if own is None:
+            del base.__init_subclass__
+        else:
+            base.__init_subclass__ = own
+
+
 @functools.cache
 def _swapped(base: Any, methods: tuple[str, ...]) -> type:
     """A subclass that passes for `base`. A method set on the instance would follow neither copies nor replicas."""
@@ -124,9 +161,11 @@ def _swapped(base: Any, methods: tuple[str, ...]) -> type:
             create, arguments = _blank, (base, methods)
         return create, arguments, *state
 
-    namespace = {name: _override(base, name) for name in methods}
+    namespace: dict[str, Any] = {name: _override(base, name) for name in methods}
     disguise = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    cls = type(base)(base.__name__, (base,), {**namespace, **disguise, "__reduce_ex__": __reduce_ex__, SWAPPED: True})
+    namespace |= {**disguise, "__reduce_ex__": __reduce_ex__, SWAPPED: True}
+    with _unannounced(base):
+        cls = type(base)(base.__name__, (base,), namespace)
     return cls
 
 

@@ -7,6 +7,7 @@ nodes meant. Where it does not, the step runs those nodes, which also leaves bad
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -49,6 +50,13 @@ def _compute_dtype(input: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if autocast and input.dtype != torch.float64 else input.dtype
 
 
+def _same_order(residual: Tensor, output: Tensor) -> bool:
+    """Whether the axes along which the residual is not broadcast lie in memory as the output's do."""
+    axes = zip(residual.shape, residual.stride(), output.stride()[-residual.dim() :])
+    strides = [(own, other) for size, own, other in axes if size != 1 and own != 0]
+    return all(bool(a < c) == bool(b < d) for (a, b), (c, d) in itertools.combinations(strides, 2))
+
+
 class Step:
     """Called with the values of `arguments(chain)`: the input, the residual, the op's operands, then any others."""
 
@@ -59,7 +67,9 @@ class Step:
         self._count = 2 + len(self.operands(chain))
         # Eager aligns a 1-D residual with the last axis, not with the channels, and lets a 0-D one promote nothing.
         self._residual_rank = 2 if chain.op == "conv2d" else 1
-        self._adds_in_place = chain.add is not None and mutates(chain.add)
+        # `+=` does not promote, and autocast narrows PReLU's input again.
+        has_slope = chain.spelling is not None and chain.spelling.prelu_weight is not None
+        self._keeps_dtype = chain.add is not None and (mutates(chain.add) or has_slope)
         self._residual_first = chain.add is not None and chain.add.args[0] is chain.residual
         self._copies = self._must_copy(chain)
         spelled = chain.spelling.nodes if chain.spelling and len(chain.spelling.nodes) > 1 else []
@@ -112,10 +122,8 @@ class Step:
                 pass
         if output is None:
             return self._replay(list(values))
-        if self._residual_first and residual.stride() != output.stride() and residual.shape == output.shape:
-            like = torch.empty_like(residual, dtype=output.dtype)  # a sum takes the layout of its first operand
-            if like.stride() != output.stride():
-                return like.copy_(output)
+        if self._residual_first and residual.stride() != output.stride() and not _same_order(residual, output):
+            return (residual.detach() + output.detach()).copy_(output)  # a sum takes the layout of its first operand
         return output.clone() if self._copies and output.requires_grad else output
 
     def _keeps_meaning(self, input: Any, residual: Any) -> bool:
@@ -124,7 +132,9 @@ class Step:
         if residual is not None:
             if not isinstance(residual, Tensor) or residual.dim() < self._residual_rank:
                 return False
-            return not self._adds_in_place or residual.dtype == _compute_dtype(input)  # `+=` does not promote
+            if residual.is_nested or residual.layout != torch.strided:
+                return False
+            return not self._keeps_dtype or residual.dtype == _compute_dtype(input)
         return True
 
     def _replay(self, values: list[Any]) -> Tensor:
@@ -154,6 +164,7 @@ class LayerStep(Step):
         self.op = chain.op
         self.geometry = chain.layers[0].geometry
         self._function = getattr(functional, chain.op)
+        self._outputs_axis = int(chain.op == "matmul" or self.transposed[0])  # of the weight
 
     def operands(self, chain: Chain) -> list[Any]:
         norm = norm_arguments(chain.norm) if chain.norm else {}
@@ -167,6 +178,8 @@ class LayerStep(Step):
             rank = 4 if self.op == "conv2d" else 2
             if input.dim() != rank or weight.dim() != rank:
                 return None
+            if mean is not None and mean.numel() == 1 and weight.size(self._outputs_axis) != 1:
+                return None  # the op would broadcast what BatchNorm refuses
         return self.apply(input, residual, slope, weight.t() if self.transposed[0] else weight, bias, *operands[5:])
 
     def apply(self, input: Tensor, residual: Any, slope: Any, weight: Tensor, bias: Any, *norm: Any) -> Tensor:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from torch import Tensor
 from torch.fx import Node
 
-from fusedact.rewrite.bytecode import Untraceable, instruction_at
+from fusedact.rewrite.bytecode import Untraceable, check_untested, instruction_at
 
 if TYPE_CHECKING:
     from fusedact.rewrite.tracer import Tracer
@@ -30,6 +30,22 @@ def unpack(values: Any, count: int) -> tuple[Any, ...]:
     return values
 
 
+class Method:
+    """An attribute named like a method of Tensor. It is good only for calling: `options.norm` may be a flag."""
+
+    def __init__(self, owner: Symbol, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Symbol:
+        kind: Kind = "metadata" if self._name in _METADATA_METHODS else "value"
+        return self._owner._tracer.record(self._name, (self._owner, *args), kwargs, kind)
+
+    def refuse(self, *args: Any) -> NoReturn:
+        raise Untraceable(f"reads the attribute {self._name} of a computed value")
+
+    __bool__ = __eq__ = __format__ = __hash__ = __repr__ = refuse
+
+
 class Symbol:
     """Records what is done to it. Unlike fx's Proxy it knows `+=`, and it refuses every conversion to a plain value."""
 
@@ -43,13 +59,16 @@ class Symbol:
             object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        tracer = self._tracer
-        if name in _METADATA_ATTRIBUTES or name in _VIEW_ATTRIBUTES:
-            return tracer.record(getattr, (self, name), kind="value" if name in _VIEW_ATTRIBUTES else "metadata")
-        if not callable(getattr(Tensor, name, None)):
+        is_field = name in _METADATA_ATTRIBUTES or name in _VIEW_ATTRIBUTES
+        # An argument that is known to be no tensor gives these names meanings of its own.
+        if "class" in self._node.meta or not (is_field or callable(getattr(Tensor, name, None))):
             raise Untraceable(f"reads the attribute {name} of a computed value")
-        kind: Kind = "metadata" if name in _METADATA_METHODS else "value"
-        return lambda *args, **kwargs: tracer.record(name, (self, *args), kwargs, kind)
+        caller = sys._getframe(1)
+        check_untested(caller.f_code, caller.f_lasti)
+        if not is_field:
+            return Method(self, name)
+        view: Kind = "optional" if self._kind == "optional" else "value"
+        return self._tracer.record(getattr, (self, name), kind=view if name in _VIEW_ATTRIBUTES else "metadata")
 
     def __bool__(self) -> bool:
         return self._tracer.branch(self)

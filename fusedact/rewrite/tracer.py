@@ -19,7 +19,7 @@ from fusedact.rewrite.bytecode import Untraceable, WritesGlobal, audit, instruct
 from fusedact.rewrite.guards import Guards
 from fusedact.rewrite.nodes import is_torch_op, reads
 from fusedact.rewrite.shadows import HOOKS_RAN, Shadow, Shadows, is_constant, is_traced, origin, real
-from fusedact.rewrite.symbols import Kind, Symbol
+from fusedact.rewrite.symbols import Kind, Method, Symbol
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -51,6 +51,13 @@ def _holds_mutable(values: Any) -> bool:
     """Whether there is a list, an iterator or the like, whose changes the tracer would not see."""
     others = [item for item in values if type(item) not in (Symbol, Shadow) and not is_constant(item)]
     return any(type(item) is not tuple or _holds_mutable(item) for item in others)
+
+
+def _hides_identity(value: Any, only_none: bool) -> bool:
+    """Whether `is` could answer otherwise for this stand-in than for the real value."""
+    if type(value) is not Symbol:
+        return type(value) is Method
+    return value._kind == "optional" or not (only_none or value._kind == "tensor")
 
 
 def _is_deliberate(error: Exception) -> bool:
@@ -197,7 +204,7 @@ class Tracer:
     def _call_module(self, child: Shadow, args: Args, kwargs: Kwargs) -> Any:
         module, path, outer = real(child), origin(child).path, self._scope
         meta: dict[str, Any] = {"child": path}
-        if self.inline(module, (*outer, path)):
+        if self.inline(module, (*outer, path)) and not self.shadows.has_escaped(path):
             meta["blocked"] = self._interception(child)
         if meta.get("blocked") == "":
             mark, self._scope = self._mark(), (*outer, path)
@@ -216,7 +223,7 @@ class Tracer:
         result = self.call_opaque(child, args, kwargs, f"hands a mutable object to {path}")
         if any(GLOBAL_HOOKS) or any(map(has_hooks, module.modules())):
             self.shadows.escaped[HOOKS_RAN] = None
-        self.shadows.attribute(child, "training")  # guarded, because in the other mode a chain may cross this child
+        self.shadows.training(child)  # guarded, because in the other mode a chain may cross this child
         result._node.meta.update(meta, layer=is_layer(module))
         return result
 
@@ -244,7 +251,7 @@ class Tracer:
         """Trace through a function. It may branch on metadata, provided that all paths but one raise."""
         tested = audit(function.__code__)
         for name, value in itertools.chain(zip(function.__code__.co_varnames, args), kwargs.items()):
-            if name in tested and type(value) is Symbol and value._kind == "optional":
+            if name in tested and _hides_identity(value, only_none=tested[name]):
                 raise Untraceable("tests the identity of a computed value")
         rebound, mark, outer = self.shadows.rebind(function), self._mark(), (self._decisions, self._branches)
 

@@ -63,3 +63,13 @@ def test_names_a_module_added_after_fuse():
     model = fusedact.fuse(nn.ModuleList([layer()]))
     model.append(layer())
     assert "call fuse again" in reasons(model)["1.0"]
+
+
+def test_restores_a_buffer_that_the_model_replaces(x):
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return self.block(x) * self.calls
+
+    model = net(forward, block=mlp(), calls=nn.Buffer(torch.zeros(())))
+    assert fusedact.explain(model, x).difference < 1e-5
+    assert model.calls == 0

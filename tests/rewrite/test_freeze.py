@@ -127,3 +127,13 @@ def test_refuses_training():
     with pytest.raises(RuntimeError, match=r"is in training mode, .* snapshot for inference"):
         fused.train()(x)
     assert assert_same(fusedact.fuse(fused), plain, x) == ["linear"]
+
+
+def test_refuses_to_update_batch_norm_statistics():
+    model = fusedact.fuse(nn.Sequential(trained(Block())).eval(), freeze=True)
+    with torch.no_grad():
+        expected = model(x := image())
+        model[0].bn1.train()
+        with pytest.raises(RuntimeError, match=r"0\.bn1 is in training mode"):
+            model(x)
+        assert_close(model.eval()(x), expected)

@@ -287,3 +287,87 @@ def test_bad_input_raises_what_it_did(shape):
     with pytest.raises(expected.type) as actual:
         fused(torch.randn(shape))
     assert str(actual.value) == str(expected.value)
+
+
+def test_hidden_value_that_is_also_a_weight():
+    def gram(z):
+        hidden = F.relu(z)
+        return F.linear(hidden, hidden)
+
+    check(after_linear(gram), ["linear + relu"])
+
+
+def test_hidden_value_that_is_also_the_residual():
+    def forward(self, x):
+        up = self.up(x)
+        return self.down(F.silu(self.gate(x)) * up) + up
+
+    layers = {name: nn.Linear(8, 8) for name in ("gate", "up", "down")}
+    check(net(forward, **layers), ["gated_activation[silu]", "linear + residual"])
+
+
+def test_rank_of_a_sum_is_not_the_inputs():
+    def forward(self, x, residual):
+        z = self.fc(x) + residual
+        return F.relu(z) * z.dim()
+
+    assert_same(*twins(net(forward, fc=nn.Linear(8, 8))), torch.randn(5, 8), torch.randn(2, 5, 8))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("shape", [(2, 4, 5, 6), (1, 4, 5, 6), (2, 4, 1, 6), (2, 4, 1, 1)])
+def test_broadcast_first_operand_sets_the_layout(shape, channels_last, freeze):
+    model = net(lambda self, x, r: F.relu(r + self.conv(x)), conv=nn.Conv2d(4, 4, 3, padding=1))
+    fused, plain = twins(model.eval(), freeze=freeze)
+    formats = [torch.contiguous_format, torch.channels_last][:: -1 if channels_last else 1]
+    inputs = [torch.randn(size).contiguous(memory_format=form) for size, form in zip([(2, 4, 5, 6), shape], formats)]
+    with torch.set_grad_enabled(not freeze):
+        assert assert_same(fused, plain, *inputs) == ["conv2d"]
+        assert fused(*inputs).stride() == plain(*inputs).stride()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_residual():
+    fused, plain = twins(net(lambda self, x: x + self.block(x), block=mlp()))
+    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)])
+    torch.testing.assert_close(fused(x).unbind(), plain(x).unbind())
+
+
+def test_autocast_narrows_the_sum_before_prelu(x):
+    fused, plain = twins(net(lambda self, x: self.act(self.fc(x) + x), fc=nn.Linear(8, 8), act=nn.PReLU()))
+    assert assert_same(fused, plain, x) == ["linear"]
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(fused, plain, x)
+
+
+def test_nothing_moves_across_an_embedding_that_renormalises(x):
+    def forward(self, x, indices):
+        return F.relu(F.linear(x, self.table.weight) + self.table(indices))
+
+    with torch.no_grad():
+        assert_same(*twins(net(forward, table=nn.Embedding(8, 8, max_norm=0.1))), x, torch.arange(5))
+
+
+def test_nothing_moves_across_an_update_of_its_statistics(x):
+    def forward(self, x):
+        z, norm = self.norm(self.fc(x)), self.norm
+        return F.relu(z + F.batch_norm(x + 5, norm.running_mean, norm.running_var, training=True))
+
+    with torch.no_grad():
+        assert_same(*twins(trained(net(forward, fc=nn.Linear(8, 8), norm=nn.BatchNorm1d(8)))), x)
+
+
+def test_batch_norm_of_one_channel_is_not_broadcast(x):
+    with pytest.raises(RuntimeError, match="should contain 8 elements"):
+        fusedact.fuse(layer(nn.BatchNorm1d(1)).eval())(x)
+
+
+def test_in_place_gate_edits_what_a_hook_kept(x):
+    model, kept = Gated(), []
+    model.act.inplace = True
+    model.gate.register_forward_hook(lambda module, inputs, output: kept.append(output))
+    with torch.no_grad():
+        model(x)
+        fusedact.fuse(model)(x)
+    torch.testing.assert_close(kept[1], kept[0])

@@ -8,11 +8,11 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 import fusedact
-from tests.rewrite.compare import Block, Gated, assert_same, layer, mlp, patterns, reasons, trained, twins
+from tests.rewrite.compare import Block, Gated, assert_same, layer, mlp, net, patterns, reasons, trained, twins
 
 quiet = pytest.mark.filterwarnings("ignore:fuse found nothing", "ignore:.*no longer fused", "ignore::FutureWarning")
 
@@ -268,3 +268,47 @@ def test_small_model_through_the_triton_kernels(triton):
         assert_same(fused, plain, torch.randn(2, 4, 4, 4, device=triton.device))
     assert [call.route for call in calls] == ["triton"] * 6
     assert len(triton.launches) > len(calls)
+
+
+def test_torch_function_mode_sees_the_original_calls(x):
+    class Halve(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            return result / 2 if function is nn.functional.linear else result
+
+    fused, plain = twins(mlp())
+    with Halve():
+        assert assert_same(fused, plain, x) == []
+    with torch.device("cpu"):
+        assert assert_same(fused, plain, x) == ["mlp"]
+
+
+def test_a_registry_of_subclasses_is_left_alone(x):
+    registry = {}
+
+    class Registered(nn.Sequential):
+        def __init_subclass__(cls, *, key):
+            registry[key] = cls
+
+    class Model(Registered, key="model"):
+        pass
+
+    fused, plain = twins(Model(*mlp()))
+    assert assert_same(copy.deepcopy(fused), plain, x) == ["mlp"]
+    assert registry == {"model": Model}
+    assert type(fusedact.unfuse(fused)) is Model
+
+
+@quiet
+def test_parametrization_can_be_removed_after_fuse(x):
+    model = net(lambda self, x: (x @ self.weight).relu(), weight=nn.Parameter(torch.randn(8, 8)))
+    expected = model(x)
+    fusedact.fuse(parametrizations.weight_norm(model))
+    assert_close(parametrize.remove_parametrizations(model, "weight")(x), expected)
+
+
+@pytest.mark.parametrize("name", ["0", "2"])
+def test_a_shared_module_is_excluded_by_any_of_its_names(x, name):
+    shared = layer()
+    fused, plain = twins(nn.Sequential(shared, layer(), shared), exclude=[name])
+    assert assert_same(fused, plain, x) == ["linear"]

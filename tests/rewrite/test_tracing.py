@@ -3,6 +3,8 @@
 import copy
 import random
 import sys
+import types
+import warnings
 import weakref
 
 import pytest
@@ -280,3 +282,81 @@ def test_work_grows_linearly(flat):
 
     calls(1)
     assert calls(40) < 4.2 * calls(10)
+
+
+def is_none(value):
+    return value is None
+
+
+def is_true(value):
+    return value is True
+
+
+def stored(options):
+    mean = options.mean
+    return mean is None
+
+
+class Options(nn.Module):
+    def forward(self, x):
+        return types.SimpleNamespace(norm=False, type="pre", mean=None, data=None, dtype=None, std=1.0)
+
+
+@pytest.mark.parametrize("source", ["argument", "child"])
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda options: not options.norm,
+        lambda options: options.type == "pre",
+        lambda options: options.type in {"pre", "post"},
+        lambda options: options.mean is None,
+        lambda options: options.dtype is None,
+        lambda options: is_none(options.mean),
+        lambda options: is_none(options.data),
+        lambda options: isinstance(options.std, float),
+        stored,
+    ],
+)
+def test_fields_named_like_a_tensors_attributes(x, source, test):
+    def forward(self, x, given):
+        y = F.relu(self.fc(x))
+        return y * 2 if test(self.options(x) if source == "child" else given) else y
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no longer fused")
+        assert_same(*pair(forward, options=Options()), x, Options()(x))
+
+
+@pytest.mark.parametrize("test", [lambda x: x.is_cpu is True, lambda x: is_true(x.dim() == 2)])
+def test_identity_of_computed_flags(x, test):
+    assert_same(*pair(lambda self, x: F.relu(self.fc(x)) * (2 if test(x) else 1)), x)
+
+
+class Switch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act, self.cache = nn.ReLU(), torch.ones(())
+
+    def flip(self):
+        self.act, self.cache, self.training = nn.Tanh(), None, False
+
+    def forward(self, x):
+        return x if self.training else -x
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda switch, y: switch(y),
+        lambda switch, y: y * switch.training,
+        lambda switch, y: switch.act(y),
+        lambda switch, y: y * (switch.cache is None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*no longer fused")
+def test_mode_children_and_tensors_changed_during_the_call(x, use):
+    def forward(self, x):
+        self.switch.flip()
+        return use(self.switch, F.gelu(self.fc(x)))
+
+    assert_same(*pair(forward, switch=Switch()), x)

@@ -141,7 +141,8 @@ def test_transformers_keep_less_for_backward(name):
 
     fused, plain = twins(transformers_model(name))
     hidden = 2 * 12 * 128 * 4  # bytes
-    assert kept(plain) - kept(fused) >= 3 * hidden * (2 if name == "llama" else 1)
+    with fusedact.options(route="library"):  # "auto" does not fuse layers this small
+        assert kept(plain) - kept(fused) >= 3 * hidden * (2 if name == "llama" else 1)
 
 
 @pytest.mark.parametrize("convolution", ["Conv2dSame", "StdConv2d"])
