@@ -132,7 +132,8 @@ def test_transformers_keep_less_for_backward(name):
         storages = {}
 
         def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            if tensor.numel() > 1:  # not the one-element marker that the fused ops save for checkpointing
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
