@@ -85,7 +85,7 @@ def _key(op: Op, activation: ActivationLike, tensors: Sequence[Any], autocast: b
         for t in tensors:
             if t is None:
                 key.append(None)
-            elif type(t) not in PLAIN_TYPES or t.is_neg():
+            elif type(t) not in PLAIN_TYPES or t.is_neg() or t._is_zerotensor():
                 return None
             else:
                 key += t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % VECTOR_BYTES == 0
@@ -97,11 +97,8 @@ def _key(op: Op, activation: ActivationLike, tensors: Sequence[Any], autocast: b
 def _entry(op: Op, activation: Activation, tensors: Sequence[Any]) -> Entry:
     op.check(activation, tensors)
     needs_grad = _needs_grad(tensors)
-    problem: Problem | None = None
     obstacle = _obstacle(activation, tensors, all(tensor is None or is_plain(tensor) for tensor in tensors))
-    if obstacle is None:
-        problem = op.problem(activation, tuple(map(layout_of, tensors)), needs_grad, tensors[0].device, allows_tf32(op))
-
+    problem = _problem(op, activation, tensors) if obstacle is None else None
     refusal = refuse(int(any(needs_grad)), activation)
     if refusal is not None:
         decision = Decision("unfused", refusal)
@@ -135,6 +132,11 @@ def _traced(op: Op, activation: Activation, tensors: Sequence[Any]) -> Tensor:
     if obstacle is not None:
         unfused_because(obstacle, STATE.route)
         return op.reference(activation, *tensors)
+    # A mode may cover only one of a checkpoint's two forwards, so with real tensors it must not change the decision.
+    if not is_dynamo_compiling() and all(t is None or type(t) in PLAIN_TYPES for t in tensors):
+        readable = all(t is None or is_plain(t) for t in tensors)
+        if not (readable and choose(_problem(op, activation, tensors), STATE.route)):
+            return op.reference(activation, *tensors)
     settings = op.geometry, activation.name, list(activation.values), __version__ + activation.definition.digest
     return getattr(torch.ops.fusedact, op.name)(*tensors, *settings, STATE.route, needs_grad)[0]
 
@@ -146,6 +148,11 @@ def _is_exporting() -> bool:
 # torch 2.11's Dynamo reads is_exporting() as true under a plain compile. This is what assume_constant_result sets,
 # without its import of Dynamo.
 _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _problem(op: Op, activation: Activation, tensors: Sequence[Any]) -> Problem:
+    layouts = tuple(map(layout_of, tensors))
+    return op.problem(activation, layouts, _needs_grad(tensors), tensors[0].device, allows_tf32(op))
 
 
 def _needs_grad(tensors: Sequence[Any]) -> list[bool]:
@@ -164,10 +171,13 @@ def _obstacle(activation: Activation, tensors: Sequence[Any], plain: bool) -> st
     if any([tensor is not None and tensor.device != input.device for tensor in tensors]):  # noqa: C419
         return "a scalar operand is on the CPU"
     obstacle = unsupported(input.device, tensors)
-    if obstacle is None and _autocast_dtype(input) is not None and activation.name != "prelu":
-        probe = torch.empty(0, dtype=input.dtype, device=input.device)
-        if activate(activation, probe).dtype != input.dtype:
+    autocast = _autocast_dtype(input) is not None and activation.name != "prelu"
+    if obstacle is None and (autocast or activation.definition.digest):
+        probe = activate(activation, torch.zeros((), dtype=input.dtype, device=input.device))
+        if autocast and probe.dtype != input.dtype:
             return f"autocast runs {activation.name} in another dtype"
+        if probe.requires_grad:
+            return f"{activation.name} holds a tensor that needs a gradient"
     return obstacle
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedact.activations import ActivationLike, resolve
@@ -150,7 +151,10 @@ def gated_mlp(
 
 
 def gated_activation(gate: Tensor, up: Tensor, *, activation: ActivationLike = "silu") -> Tensor:
-    """`activation(gate) * up`, in one kernel each way."""
+    """`activation(gate) * up`, in one kernel each way. The two have one shape, and their dtypes promote."""
+    if isinstance(gate, Tensor) and isinstance(up, Tensor) and gate.dtype != up.dtype:
+        dtype = torch.promote_types(gate.dtype, up.dtype)
+        gate, up = gate.to(dtype), up.to(dtype)
     return dispatch(GATED_ACTIVATION, activation, (gate, up))
 
 

@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import fusedact
 from fusedact.policy.device import describe, stand_in
@@ -28,6 +29,10 @@ def launches(monkeypatch):
     names, launch = [], Launch.__call__
 
     def noting(self, *args):
+        # A card reruns the first call's code, where the interpreter would adapt to other dtypes or alignments.
+        tensors = [getattr(leaf, "base", leaf) for leaf in tree_leaves(args[1:])]
+        signature = [t is None or (t.dtype, t.data_ptr() % 16 == 0) for t in tensors]
+        assert vars(self).setdefault("signature", signature) == signature
         names.append(self.kernel.__name__)
         return launch(self, *args)
 

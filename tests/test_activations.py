@@ -209,3 +209,11 @@ def test_an_activation_is_a_value():
 def test_bad_activations(name, params, error, message):
     with pytest.raises(error, match=message):
         fusedact.activation(name, **params)
+
+
+def test_clamp_with_bounds_that_the_dtype_cannot_hold(world):
+    x = world.tensor([-2, 3], torch.float16, grad=True)
+    y = fusedact.apply_activation(x, fusedact.activation("clamp", min=0, max=1e5))
+    assert y.tolist() == [0, 3] and torch.autograd.grad(y.sum(), x)[0].tolist() == [0, 1]
+    with fusedact.options(route="auto"):
+        assert fusedact.apply_activation(torch.tensor([-2, 3]), fusedact.activation("clamp", min=0)).tolist() == [0, 3]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusedact
 from tests import harness
@@ -230,3 +231,63 @@ def test_nested_tensors(layout):
 def test_a_sparse_input():
     x, weight = torch.randn(4, 3), torch.randn(3, 5)
     torch.testing.assert_close(fusedact.matmul(x.to_sparse(), weight, activation="relu"), (x @ weight).relu())
+
+
+@pytest.mark.parametrize("route", ["auto", "library"])
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+def test_a_dispatch_mode_around_one_pass_of_a_checkpoint(route, counted):
+    def mode(name):
+        return FlopCounterMode(display=False) if name == counted else contextlib.nullcontext()
+
+    x, weight = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+    with fusedact.options(route=route):
+        with mode("forward"):
+            y = checkpoint(lambda x, w: fusedact.linear(x, w, activation="gelu"), x, weight, use_reentrant=False)
+        with mode("backward"):
+            got = gradients(y, [x, weight])
+    assert_same(got, gradients(F.gelu(x @ weight.T), [x, weight]))
+
+
+@pytest.mark.parametrize("name", ["linear", "conv2d", "mlp", "gated_mlp", "gated_activation"])
+def test_flops_are_counted(fused, name):
+    def flops(function):
+        with FlopCounterMode(display=False) as counter:
+            gradients(function(*tensors), tensors)
+        return counter.get_total_flops()
+
+    ours, plain, tensors = setup(name, fused.device)
+    with fused.on_route():
+        assert flops(ours) == flops(plain)
+
+
+def test_hooks_that_compress_saved_tensors(fused):
+    def pack(tensor):
+        return (tensor / tensor.abs().max()).half(), tensor.abs().max()
+
+    ours, plain, tensors = setup("linear", fused.device)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].float() * packed[1]):
+        y = ours(*tensors)
+    torch.testing.assert_close(gradients(y, tensors), gradients(plain(*tensors), tensors), rtol=0, atol=2e-2)
+
+
+def test_a_gradient_that_is_a_lazy_zero(fused):
+    ours, _, tensors = setup("linear", fused.device)
+    assert not any(grad.any() for grad in torch.autograd.grad(ours(*tensors).sgn().sum(), tensors))
+
+
+@every_op
+@pytest.mark.parametrize("world", ["triton", "gpu-library"], indirect=True)
+def test_a_float32_backward_inside_autocast_stays_float32(world, name):
+    ours, plain, tensors = setup(name, world.device)
+    y = ours(*tensors)
+    with torch.autocast(world.device, torch.bfloat16):
+        got = gradients(y, tensors)
+    assert_same(got, gradients(plain(*tensors), tensors))
+
+
+@every_op
+def test_expanded_operands(fused, name):
+    ours, plain, tensors = setup(name, fused.device)
+    for dim in (0, -1):
+        expanded = [tensor.narrow(dim, 0, 1).expand_as(tensor) for tensor in tensors]
+        assert_same(gradients(ours(*expanded), tensors), gradients(plain(*expanded), tensors))

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -29,7 +30,8 @@ def test_check_passes_and_says_where_it_ran(capsys, launches):
 @pytest.mark.parametrize("role", ["forward", "backward"])
 def test_check_fails_on_a_wrong_kernel(capsys, monkeypatch, role):
     pytest.importorskip("triton")
-    monkeypatch.setitem(TABLE["mish"].__dict__, role, getattr(TABLE["silu"], role))
+    monkeypatch.setitem(TABLE, "mish", replace(TABLE["mish"], **{role: getattr(TABLE["silu"], role)}))
+    monkeypatch.setattr("fusedact.dispatch._entries", {})
     monkeypatch.setattr(check, "cases", lambda gpu, every=check.cases: every(gpu)[3:4])
     assert main(["check"]) == 1 and "MISMATCH" in capsys.readouterr().out
 
@@ -42,6 +44,10 @@ def test_bench_with_a_users_own_shape(capsys):
         ("linear 64x32 to 48", "relu", "bfloat16", mode) for mode in ("forward", "forward+backward")
     ]
     assert main(arguments) == 0 and "linear 64x32 to 48" in capsys.readouterr().out
+
+
+def test_bench_outside_an_activations_domain():
+    assert main(["bench", "--shape", "8x8x8", "--activation", "sqrt", "--device", "cpu"]) == 0
 
 
 def test_tune_stores_both_modes(capsys):

@@ -106,7 +106,7 @@ def test_opcheck(name):
                 seen.append((op, args))
             return op(*args, **kwargs or {})
 
-    with Spy():
+    with Spy(), fusedact.options(route="library"):
         ours(*tensors).sum().backward()
     assert [op.name() for op, _ in seen] == [f"fusedact::{name.split()[0]}", "fusedact::backward"]
     torch.library.opcheck(*seen[0])
@@ -125,3 +125,12 @@ def test_export_gives_standard_ops(name, strict):
     program = torch.export.export(Model(), tuple(tensors), strict=strict)
     assert "fusedact" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
     assert_same(program.module()(*tensors), plain(*tensors))
+
+
+@pytest.mark.parametrize("name", ["linear", "bias_activation", "gated_mlp"])
+def test_a_row_count_that_depends_on_the_data(name):
+    ours, plain, (_, *rest) = setup(name)
+    x = torch.randn(16, 8, requires_grad=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        y = torch.compile(lambda x: ours(x[x[:, 0] > 0], *rest), fullgraph=True, backend="aot_eager")(x)
+    assert_same(gradients(y, [x, *rest]), gradients(plain(x[x[:, 0] > 0], *rest), [x, *rest]))

@@ -130,3 +130,13 @@ def test_bad_geometry_quotes_the_shapes(world, x, weight, keywords, message):
 def test_bad_arguments_are_named(keywords, error):
     with pytest.raises(error, match=next(iter(keywords))):
         fusedact.conv2d(torch.ones(1, 1, 3, 3), torch.ones(1, 1, 1, 1), **keywords)
+
+
+def test_a_strided_1x1_filter_keeps_channels_last(world):
+    x, weight = world.randn(1, 8, 7, 8).to(memory_format=CHANNELS_LAST), world.randn(16, 8, 1, 1)
+    assert fusedact.conv2d(x, weight, stride=2).stride() == F.conv2d(x, weight, stride=2).stride()
+
+
+def test_a_bad_depthwise_weight():
+    with pytest.raises(ValueError, match=r"must be \(4 channels \* multiplier, 1, kh, kw\)"):
+        fusedact.depthwise_conv2d(torch.ones(2, 4, 5, 5), torch.ones(4, 4, 3, 3))

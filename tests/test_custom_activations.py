@@ -112,3 +112,14 @@ def test_bad_registrations_change_nothing(name, fields, error, message):
     with pytest.raises(error, match=message):
         fusedact.register_activation(name, **{"reference": torch.exp} | fields)
     assert before == TABLE
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_reference_that_holds_a_parameter_keeps_its_gradient(compiled):
+    gain = torch.nn.Parameter(torch.tensor(1.5))
+    fusedact.register_activation("gained", reference=lambda z: gain * z)
+    call = lambda x: fusedact.linear(x, x, activation="gained")  # noqa: E731
+    (torch.compile(call, backend="aot_eager", fullgraph=True) if compiled else call)(torch.ones(1, 3)).backward()
+    assert gain.grad == 3
+    with fusedact.options(route="library"), pytest.raises(RuntimeError, match="needs a gradient"):
+        call(torch.ones(1, 3))

@@ -190,3 +190,33 @@ def test_a_repeated_call_skips_the_jit(monkeypatch):
 
     first, second = launched(call)
     assert first.kernel is second.kernel
+
+
+@pytest.mark.parametrize(
+    "residual", [lambda t: t(ROWS, 3073)[:, 1:], lambda t: t(3072, ROWS).T], ids=["unaligned", "transposed"]
+)
+def test_a_residual_that_is_not_row_major_keeps_the_whole_pipeline(residual):
+    (launch,) = launched(lambda t: fusedact.linear(t(ROWS, 768), t(3072, 768), activation="relu", residual=residual(t)))
+    assert launch.kernel.metadata.num_stages == 4
+
+
+def test_a_tile_that_does_not_fit_gives_up_a_stage(monkeypatch):
+    monkeypatch.setattr("fusedact.triton_kernels.tiling._slices", lambda *_: (1, 0))
+    (launch,) = launched(bert("relu"))
+    assert launch.kernel.metadata.num_stages == 3
+
+
+@pytest.mark.parametrize(("size", "taps", "stride"), [(14, 7, 1), (56, 7, 4), (56, 8, 8)])
+def test_small_depthwise_layers_with_large_filters_do_not_spill(size, taps, stride):
+    call = lambda t: fusedact.depthwise_conv2d(t(8, 64, size, size), t(64, 1, taps, taps), None, stride, 3)  # noqa: E731
+    assert not any(launch.spills for launch in launched(call, training=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(TABLE.keys() - {"prelu", "sin", "cos", "tan"}))
+def test_blocks_do_not_spill_with_any_activation(name):
+    """libdevice's sin, cos and tan keep an array in local memory, for arguments past 1e5."""
+    launches = launched(
+        lambda t: fusedact.mlp(t(ROWS, 768), t(3072, 768), t(3072), t(768, 3072), None, activation=name), training=True
+    )
+    assert len(launches) == 3 and not any(launch.spills or launch.serialised for launch in launches)

@@ -174,3 +174,8 @@ def test_a_transformer_follows_the_unfused_loss_curve(fused):
         losses = train(fusedact, steps, fused.device)
     torch.testing.assert_close(losses, train(harness, steps, fused.device), rtol=1e-3, atol=1e-4)
     assert steps < 200 or losses[-20:].mean() < losses[0] / 3
+
+
+def test_gated_activation_promotes(world):
+    y = fusedact.gated_activation(world.tensor([-1, 2], torch.bfloat16), world.tensor([3, 1.001]), activation="relu")
+    assert torch.equal(y, world.tensor([0, 2.002]))

@@ -9,6 +9,7 @@ import torch
 
 import fusedact
 from fusedact import dispatch, should_fuse
+from fusedact.autograd import rules
 from fusedact.policy import device
 from fusedact.triton_kernels import pointwise
 from tests import harness
@@ -113,6 +114,14 @@ def test_the_cost_model_on_an_h100(call, depth, route):
     assert decision.route == route and "modelled" in decision.reason and not launches
 
 
+def test_auto_leaves_tf32_to_the_vendor():
+    pytest.importorskip("triton")
+    torch.backends.cuda.matmul.allow_tf32 = True
+    with fusedact.testing.compiled_for("sm_90"):
+        problem = problem_of(lambda: fusedact.linear(meta(16384, 256).float(), meta(256, 256).float()))
+        assert "triton" not in should_fuse(0, "relu", problem).reason
+
+
 @pytest.mark.parametrize(("rows", "route"), [(2, "unfused"), (8192, "library")])
 def test_the_choice_on_a_cpu(rows, route):
     with fusedact.record() as calls:
@@ -156,6 +165,7 @@ def test_a_failure_in_backward_still_gives_the_right_gradients(world, name, monk
     ours, plain, tensors = setup(name, world.device)
     y = ours(*tensors)
     monkeypatch.setattr(device, "_warned", False)
+    rules.pointwise_kernel.cache_clear()  # on a GPU, its launches would skip the JIT
     monkeypatch.setattr(pointwise.pointwise_kernel, "run", lambda *args, **kwargs: 1 / 0, raising=False)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
         assert_same(gradients(y, tensors), gradients(plain(*tensors), tensors))
@@ -186,6 +196,7 @@ def test_memory_grows_no_faster_than_the_rows(fused):
         shapes = (rows, 16), (64, 16), (64,), (16, 64), (16,)
         tensors = [fused.randn(*shape, grad=True) for shape in shapes]
         step = lambda: gradients(fusedact.mlp(*tensors, activation="gelu"), tensors)  # noqa: E731
+        step()  # cuBLAS allocates its workspace
         return fusedact.timing.peak_memory(step, tensors[0].device)
 
     small = allocated(128)

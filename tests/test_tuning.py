@@ -99,6 +99,7 @@ ENTRY = b'{"format": 1, "machines": {"m": {"p": %s}}}'
         b'{"format": 1, "mach',
         b"\xff\xfe\x00",
         b"[]",
+        ENTRY % b'{"route": "triton", "block": [1e999, 2]}',
         b'{"format": "1"}',
         ENTRY % b'{"route": "fast", "block": null}',
         ENTRY % b'{"route": "triton", "block": [1]}',

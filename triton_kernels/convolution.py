@@ -98,7 +98,7 @@ def convolution_kernel(
 def plan_convolution(
     input: Layout, weight: Layout, window: Window, groups: int, epilogue: Epilogue, gpu: Gpu, tf32: bool, block: Block
 ) -> Kernel:
-    output = epilogue.output
+    output, tf32 = epilogue.output, tf32 and gpu.has_tf32(input.dtype)
     batch, channel, height, width = output_dims(output)
     channels_last = is_channels_last(output)
     if weight.shape[2:] == (1, 1) and groups == 1 and (points := window.points(input, output)) is not None:
@@ -150,4 +150,4 @@ def plan_convolution(
         num_stages=tiling.stages,
         num_warps=tiling.warps,
     )
-    return stage.bind(f"implicit GEMM kernel, {tiling}", launch)
+    return stage.bind("implicit GEMM kernel", launch, tiling)

@@ -21,7 +21,8 @@ from fusedact.triton_kernels.tiling import STRIP, depthwise_tile
 from fusedact.triton_kernels.window import Image, Window, gather, image_of, is_channels_last, output_dims
 
 # Where they lie, a thread's filters take four times as many loads as its pixels. From this many outputs on, that
-# costs more than a launch that copies the filters with their channels contiguous.
+# costs more than a launch that copies the filters with their channels contiguous. Filters over five rows tall are
+# always copied, because gathering them would spill.
 REPACK_FROM = 2**20
 
 
@@ -120,10 +121,11 @@ def depthwise_kernel(
 
 def plan_depthwise(input: Layout, weight: Layout, window: Window, epilogue: Epilogue) -> Kernel:
     (stride_h, stride_w), (top, left), (dilation_h, dilation_w) = window
-    terms = [[i * stride_h + tap * dilation_h - top for tap in range(weight.shape[2])] for i in range(STRIP)]
+    strip = STRIP if stride_h <= 2 else 1  # at a larger stride, output rows share few input rows
+    terms = [[i * stride_h + tap * dilation_h - top for tap in range(weight.shape[2])] for i in range(strip)]
     multiplier = weight.shape[0] // input.shape[-3]
     return _plan(
-        input, weight, Stencil(STRIP * stride_h, terms, (stride_w, dilation_w, -left, 1), multiplier, 1), epilogue
+        input, weight, Stencil(strip * stride_h, terms, (stride_w, dilation_w, -left, 1), multiplier, 1), epilogue
     )
 
 
@@ -147,7 +149,7 @@ def _plan(input: Layout, weight: Layout, stencil: Stencil, epilogue: Epilogue) -
     batch_dims, c, h, w = output_dims(output)
     batch, channels, height, width = shape = (1, *output.shape)[-4:]
     channels_last = is_channels_last(output)
-    repacks = channels_last and output.numel >= REPACK_FROM and weight.strides[0] != 1
+    repacks = channels_last and (output.numel >= REPACK_FROM or weight.shape[2] > 5) and weight.strides[0] != 1
     weight = Layout.dense(weight.shape, weight.dtype, (1, 2, 3, 0)) if repacks else weight
     N, across = (channels, width) if channels_last else (width, channels)
     M = batch * cdiv(height, len(stencil.terms)) * across

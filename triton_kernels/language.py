@@ -7,11 +7,11 @@ try:
     from triton import __version__ as TRITON_VERSION
     from triton import jit
     from triton.language.extra import libdevice
-    from triton.runtime import driver
+    from triton.runtime import OutOfResources, driver
     from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:
-    TRITON_VERSION = driver = libdevice = TensorDescriptor = None
+    TRITON_VERSION = OutOfResources = driver = libdevice = TensorDescriptor = None
     tl = SimpleNamespace(constexpr=lambda value: value)
     jit = lambda function: function  # noqa: E731
 
-__all__ = ["TRITON_VERSION", "TensorDescriptor", "driver", "jit", "libdevice", "tl"]
+__all__ = ["TRITON_VERSION", "OutOfResources", "TensorDescriptor", "driver", "jit", "libdevice", "tl"]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedact.triton_kernels.language import driver, tl
+from fusedact.triton_kernels.language import OutOfResources, driver, tl
 
 
 class Gpu(NamedTuple):
@@ -22,6 +22,10 @@ class Gpu(NamedTuple):
     def has_tma(self) -> bool:
         # Elsewhere descriptors still compile, but to scalar loads that spill.
         return self.vendor == "nvidia" and self.capability >= 90
+
+    def has_tf32(self, dtype: torch.dtype) -> bool:
+        """Whether allowing TF32 changes anything. Of AMD's cards only gfx942 has it."""
+        return dtype == torch.float32 and (self.vendor == "nvidia" or self.capability == 94)
 
 
 class KernelFailure(RuntimeError):
@@ -55,6 +59,9 @@ class Launch:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a missing C compiler, a full disk and a failed pass each have their own type
+            if isinstance(error, OutOfResources) and self.options.get("num_stages", 1) > 2:
+                self.options["num_stages"] -= 1  # the tile rules only estimate an epilogue's shared memory
+                return self(device, *tensors)
             raise KernelFailure(f"Triton could not run {self.kernel.__name__}: {_root_cause(error)}") from error
         if compiled is not None:  # the interpreter compiles nothing
             self._compiled[card] = compiled[self.grid]

@@ -52,9 +52,12 @@ class Layout(NamedTuple):
 
     def like(self) -> Layout:
         """The layout of a pointwise op's result: dense, with the dimensions in the same order."""
+        contiguous = Layout.dense(self.shape, self.dtype)
+        if str(self.strides) == str(contiguous.strides):  # as text, since a symbolic size may not have a value yet
+            return contiguous
         dense = Layout.dense(self.shape, self.dtype, self.order)
         same = all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, dense.strides))
-        return self._replace(aligned=True) if same and dense != Layout.dense(self.shape, self.dtype) else dense
+        return self._replace(aligned=True) if same and dense != contiguous else dense
 
     def to(self, dtype: torch.dtype) -> Layout:
         return self._replace(dtype=dtype)

@@ -70,7 +70,7 @@ def plan_matmul(
     The output's columns are `col_dims`, by default the last dimension, and the others are its rows. `a` is (*rows, K)
     and each `b` is (*rows, K, *columns), both up to broadcasting. Nothing may be empty.
     """
-    output = epilogue.output
+    output, tf32 = epilogue.output, tf32 and gpu.has_tf32(a.dtype)
     col_dims = [len(output.shape) - 1] if col_dims is None else col_dims
     row_dims = [dim for dim in range(len(output.shape)) if dim not in col_dims]
     row_shape, col_shape = ([output.shape[dim] for dim in dims] for dims in (row_dims, col_dims))
@@ -120,6 +120,10 @@ class _SplitK(NamedTuple):
     def name(self) -> str:
         return f"split-K {self.partials.name}"
 
+    @property
+    def tilings(self) -> tuple[Tiling, ...]:
+        return self.partials.tilings
+
     def __call__(self, inputs: Sequence[Tensor], operands: Tensors) -> list[Any]:
         return self.total(self.partials(inputs, (None,) * 4)[:1], operands)
 
@@ -151,7 +155,7 @@ def _plan_pointer(inputs: list[Operand], result: Operand, epilogue: Epilogue, ti
         num_stages=tiling.stages,
         num_warps=tiling.warps,
     )
-    return stage.bind(f"pointer kernel, {tiling}", launch)
+    return stage.bind("pointer kernel", launch, tiling)
 
 
 def _plan_tma(inputs: list[Operand], result: Operand, epilogue: Epilogue, tiling: Tiling, gpu: Gpu) -> Stage:
@@ -183,7 +187,7 @@ def _plan_tma(inputs: list[Operand], result: Operand, epilogue: Epilogue, tiling
         _enter_context(device)
         launch(device, *map(_describe, (*inputs, *absent, *outputs), geometries), *rest)
 
-    return stage.bind(f"TMA kernel, {tiling}", launch_described)
+    return stage.bind("TMA kernel", launch_described, tiling)
 
 
 def _geometry(operand: Operand, rows: int, cols: int) -> dict[str, list[int]]:

@@ -14,7 +14,7 @@ from fusedact.triton_kernels.language import jit, tl
 from fusedact.triton_kernels.launch import index_type
 from fusedact.triton_kernels.layout import Layout
 from fusedact.triton_kernels.tile import view_of
-from fusedact.triton_kernels.tiling import Footprint
+from fusedact.triton_kernels.tiling import Footprint, Tiling
 
 Tensors = Sequence[Tensor | None]
 
@@ -36,6 +36,7 @@ class Epilogue(NamedTuple):
     backward: Any = None
     params: tuple[float, ...] = ()
     recompute: bool = False
+    cheap: bool = True
 
     @staticmethod
     def plain(output: Layout) -> Epilogue:
@@ -44,13 +45,19 @@ class Epilogue(NamedTuple):
     @property
     def broadcast(self) -> list[Layout]:
         """The output, operands and sums, each with the output's shape."""
-        return [layout.expand(self.output.shape) for layout in (self.output, *self.operands, *self.sums) if layout]
+        sums = [layout.like() for layout in self.sums if layout]
+        return [layout.expand(self.output.shape) for layout in (self.output, *self.operands, *sums) if layout]
 
     def footprint(self, row_dims: Sequence[int], col_dims: Sequence[int]) -> Footprint:
         operands = [layout.expand(self.output.shape) for layout in self.operands if layout]
-        full = [layout.dtype.itemsize for layout in operands if layout.axes(row_dims) and layout.axes(col_dims)]
+        # Tiles that cannot be read as whole rows change layout through shared memory after they are widened.
+        full = [
+            layout.dtype.itemsize if layout.axes(col_dims)[0][1] == 1 and layout.vectorizes else 4
+            for layout in operands
+            if layout.axes(row_dims) and layout.axes(col_dims)
+        ]
         stored = sum(dtype.itemsize for dtype in set(self.dtypes) if dtype)
-        return Footprint(stored, sum(full), any(self.sums))
+        return Footprint(stored, sum(full), self.cheap)
 
     def index_type(self, *inputs: Layout) -> Any:
         return index_type(*(layout.span for layout in (self.output, *self.operands, *inputs) if layout))
@@ -61,6 +68,9 @@ class Kernel(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def tilings(self) -> tuple[Tiling, ...]: ...
 
     def __call__(self, inputs: Sequence[Tensor], operands: Tensors, /) -> list[Any]: ...
 
@@ -74,6 +84,10 @@ class Prepared(NamedTuple):
     @property
     def name(self) -> str:
         return self.kernel.name
+
+    @property
+    def tilings(self) -> tuple[Tiling, ...]:
+        return self.kernel.tilings
 
     def __call__(self, inputs: Sequence[Tensor], operands: Tensors) -> list[Any]:
         return self.kernel(self.prepare(*inputs), operands)
@@ -116,9 +130,9 @@ class Stage:
             tuple(plan and plan.reduction for plan in self.sums),
         )
 
-    def bind(self, name: str, launch: Callable[..., None]) -> Stage:
+    def bind(self, name: str, launch: Callable[..., None], *tilings: Tiling) -> Stage:
         """`launch` takes the device and the tuples of inputs, outputs, operands and sums."""
-        self.name, self.launch = name, launch
+        self.name, self.launch, self.tilings = ", ".join([name, *map(str, tilings)]), launch, tilings
         return self
 
     def __call__(self, inputs: Sequence[Tensor], operands: Tensors, overwrite: int | None = None) -> list[Any]:
@@ -138,7 +152,7 @@ class Stage:
 def _plan_sum(target: Layout, output: Layout, dims: Sequence[Sequence[int]], blocks: tuple[int, int]) -> _Sum:
     if target.numel == output.numel:
         return _Sum(Reduction(None, 0), output.to(target.dtype), target)
-    varying = target.expand(output.shape)
+    varying = Layout.dense(target.shape, target.dtype).expand(output.shape)
     summable = [axis for axis in (0, 1) if not varying.axes(dims[axis])]
     if not summable:
         return _Sum(Reduction(None, 0), output.to(torch.float32), target)

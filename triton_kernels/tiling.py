@@ -15,7 +15,7 @@ class Footprint(NamedTuple):
 
     stored: int  # outputs of one dtype share a staging buffer
     loaded: int  # of the operands that have a value for every element
-    reduces: bool
+    cheap: bool  # the activation needs few enough registers to stand beside the largest accumulator
 
 
 class MatmulShape(NamedTuple):
@@ -41,6 +41,8 @@ class Tiling(NamedTuple):
     splits: int = 1  # of K
     slices: int = 0  # in which the TMA kernel runs a tile's epilogue; 0 picks the pointer kernel
     residents: int = 1  # the TMA kernel's programs for each SM
+    fill: float = 1.0  # the share of the tiles that lies inside the output
+    vectorized: bool = True
 
     def __str__(self) -> str:
         return f"tiles of {self.m}x{self.n}x{self.k}"
@@ -81,7 +83,9 @@ def matmul_tiling(shape: MatmulShape, gpu: Gpu, block: Block = None) -> Tiling:
     blocks = dict.fromkeys((min(m, tallest), min(n, widest)) for m, n in BLOCKS)
     tilings = [tiling for m, n in blocks if (tiling := _tiling(m, n, shape, gpu))]
     wanted = block and (min(block[0], tallest), min(block[1], widest))
-    return min(tilings, key=lambda tiling: (tiling[:2] != wanted, _estimate(tiling, shape, gpu)))
+    best = min(tilings, key=lambda tiling: (tiling[:2] != wanted, _estimate(tiling, shape, gpu)))
+    covered = cdiv(shape.M, best.m) * best.m * cdiv(shape.N, best.n) * best.n
+    return best._replace(fill=shape.M * shape.N / covered, vectorized=shape.vectorized)
 
 
 def _estimate(tiling: Tiling, shape: MatmulShape, gpu: Gpu) -> float:
@@ -134,7 +138,8 @@ def _depth(area: int, shape: MatmulShape, gpu: Gpu) -> int:
 def _largest_area(shape: MatmulShape, gpu: Gpu, tma: bool) -> int:
     """The accumulator elements that leave enough registers for the loads and the epilogue."""
     if tma:
-        return 128 * 256 if gpu.capability == 90 and shape.epilogue.stored <= 4 else 128 * 128
+        roomy = gpu.capability == 90 and shape.epilogue.cheap and shape.epilogue.stored <= 4
+        return 128 * 256 if roomy else 128 * 128
     if not shape.vectorized or not shape.tensor_cores or shape.itemsize == 4 or shape.epilogue.loaded:
         return 128 * 64
     return 128 * 128

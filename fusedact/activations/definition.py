@@ -30,6 +30,7 @@ class Definition:
     inverse: Formula | None = None  # (y) -> a z that gives y, where the derivative follows from the output
     module: type[nn.Module] | None = None  # holds the parameters as attributes of the same names
     fast: tuple[Any, Any] | None = None  # a cheaper (forward, backward) that is accurate enough for 16-bit results
+    cheap: bool = False  # a few instructions, as the fast forms are; the others get smaller tiles
     check: Callable[..., None] | None = None  # raises ValueError for parameters that make no sense
     variant: Callable[..., Definition | None] | None = None  # another definition for some parameters
     finer: Definition | None = None  # for the activation alone in 16 bits, if a rounded output would cost accuracy

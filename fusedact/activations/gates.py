@@ -237,6 +237,7 @@ declare(
     inplace=aten.hardsigmoid_,
     inverse=lambda y: 6 * y - 3,
     module=nn.Hardsigmoid,
+    cheap=True,
 )
 
 
@@ -258,4 +259,5 @@ declare(
     aten.hardswish_backward,
     inplace=aten.hardswish_,
     module=nn.Hardswish,
+    cheap=True,
 )

@@ -41,6 +41,7 @@ declare(
     saves="nothing",
     inplace=lambda z: z,
     module=nn.Identity,
+    cheap=True,
 )
 
 
@@ -63,6 +64,7 @@ declare(
     saves="output",
     inplace=torch.relu_,
     module=nn.ReLU,
+    cheap=True,
 )
 
 
@@ -84,6 +86,7 @@ declare(
     lambda dy, z: aten.threshold_backward(2 * z * dy, z, 0),
     inplace=lambda z: z.relu_().square_(),
     inverse=torch.sqrt,
+    cheap=True,
 )
 
 
@@ -109,22 +112,39 @@ def _unclamp(y: Tensor, low: float, high: float) -> Tensor:
 
 
 # For that reason these two save the input. torch.clamp is no reference: its gradient at the bounds varies by version.
-for name, bounds, module in [
-    ("clamp", {"min": -math.inf, "max": math.inf}, None),
-    ("hardtanh", {"min_val": -1.0, "max_val": 1.0}, nn.Hardtanh),
-]:
-    declare(
-        name,
-        F.hardtanh,
-        clamp,
-        clamp_backward,
-        aten.hardtanh_backward,
-        defaults=bounds,
-        inplace=F.hardtanh_,
-        inverse=_unclamp,
-        module=module,
-        check=_check_bounds,
-    )
+_HARDTANH = declare(
+    "hardtanh",
+    F.hardtanh,
+    clamp,
+    clamp_backward,
+    aten.hardtanh_backward,
+    defaults={"min_val": -1.0, "max_val": 1.0},
+    inplace=F.hardtanh_,
+    inverse=_unclamp,
+    module=nn.Hardtanh,
+    cheap=True,
+    check=_check_bounds,
+)
+
+
+def _within(dtype: torch.dtype, low: float, high: float) -> tuple[float, float]:
+    """The bounds as this dtype can hold them, which hardtanh insists on."""
+    if dtype.is_floating_point:
+        largest = torch.finfo(dtype).max
+        return -math.inf if low < -largest else low, math.inf if high > largest else high
+    return max(low, torch.iinfo(dtype).min), min(high, torch.iinfo(dtype).max)
+
+
+TABLE["clamp"] = replace(
+    _HARDTANH,
+    name="clamp",
+    reference=lambda z, *bounds: F.hardtanh(z, *_within(z.dtype, *bounds)),
+    gradient=lambda dy, z, *bounds: aten.hardtanh_backward(dy, z, *_within(z.dtype, *bounds)),
+    defaults={"min": -math.inf, "max": math.inf},
+    inplace=lambda z, *bounds: F.hardtanh_(z, *_within(z.dtype, *bounds)),
+    inverse=lambda y, *bounds: _unclamp(y, *_within(y.dtype, *bounds)),
+    module=None,
+)
 
 
 @jit
@@ -146,6 +166,7 @@ declare(
     saves="output",
     inplace=lambda z: F.hardtanh_(z, 0, 6),
     module=nn.ReLU6,
+    cheap=True,
 )
 
 
@@ -170,6 +191,7 @@ def _declare_leaky(name: str, defaults: dict[str, float], module: type[nn.Module
         defaults=defaults,
         inplace=F.leaky_relu_,
         module=module,
+        cheap=True,
         variant=lambda slope: from_input if slope <= 0 else None,  # only a positive slope keeps the input's sign
     )
     from_input: Definition = replace(from_output, saves="input")
@@ -196,6 +218,7 @@ declare(
     _leaky_backward,
     lambda dy, z, slope: torch.where(z > 0, dy, dy * slope.to(dy.dtype)),
     module=nn.PReLU,
+    cheap=True,
 )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fusedact.autograd.rules import is_plain
 from fusedact.ops.base import Problem
@@ -39,26 +40,25 @@ class FusedFunction(torch.autograd.Function):
         ctx.plan = plan
         ctx.set_materialize_grads(False)
         saved = ctx._forward_cls.keep(plan.problem, tensors, outputs)
-        ctx.save_for_backward(_marker(), *saved)
+        save(ctx, plan.problem, saved)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         function, plan = ctx._forward_cls, ctx.plan
-        marker, *saved = ctx.saved_tensors
-        if marker.dtype != torch.uint8:
-            raise RuntimeError("A checkpointed fusedact call was recomputed on another route than its forward took")
+        saved = restore(ctx)
         if is_first_order(grads) and is_plain(grads[0]) and not torch._C._len_torch_dispatch_stack():
             return None, *function.fused_gradients(plan, saved, grads)
         return None, *function.differentiable_gradients(plan.problem, saved, grads)
 
     @classmethod
     def fused_gradients(cls, plan: Plan, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
-        try:
-            return cls.gradients(plan.problem, plan.route, plan.gpu, saved, grads)
-        except KernelFailure as failure:
-            plan.give_up_triton(failure)
-            return cls.gradients(plan.problem, plan.route, plan.gpu, saved, grads)
+        with torch._C._DisableAutocast():  # kernels are planned for forward's dtypes, wherever backward is called
+            try:
+                return cls.gradients(plan.problem, plan.route, plan.gpu, saved, grads)
+            except KernelFailure as failure:
+                plan.give_up_triton(failure)
+                return cls.gradients(plan.problem, plan.route, plan.gpu, saved, grads)
 
     @classmethod
     def differentiable_gradients(cls, problem: Problem, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
@@ -73,12 +73,25 @@ def is_first_order(grads: Sequence[Any]) -> bool:
     return not torch.is_grad_enabled() and grads[0] is not None and all(grad is None for grad in grads[1:])
 
 
-@cache
-def _marker() -> Tensor:
-    """An empty tensor, saved first, that plain PyTorch ops never save.
+# A checkpoint that is recomputed on the other side of `options` pairs the saved tensors of two different graphs. With
+# square shapes its own check would not notice, and the gradients would be wrong. So a tensor of a shape that plain
+# PyTorch ops do not save goes first.
+_MARKER_SHAPE = (1,) * 7
 
-    A checkpoint that is recomputed on the other side of `options` pairs the saved tensors of two different graphs. With
-    square shapes its own check would not notice, and the gradients would be wrong.
-    """
-    with torch.inference_mode(False):
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+def save(ctx: Any, problem: Problem, tensors: Sequence[Any], *, real: bool = True) -> None:
+    ctx.save_for_backward(_marker(problem.dtype, problem.device) if real else None, *tensors)
+
+
+def restore(ctx: Any) -> list[Any]:
+    marker, *saved = ctx.saved_tensors
+    if marker is not None and marker.shape != _MARKER_SHAPE:
+        raise RuntimeError("A checkpointed fusedact call was recomputed on another route than its forward took")
+    return saved
+
+
+@cache
+def _marker(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Like the other saved tensors, so that hooks which compress them can take it too."""
+    with torch.inference_mode(False), _disable_current_modes():
+        return torch.ones(_MARKER_SHAPE, dtype=dtype, device=device)

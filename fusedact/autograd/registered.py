@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from fusedact.activations import bind
 from fusedact.autograd.block import FusedBlockFunction, GatedActivationFunction
-from fusedact.autograd.function import FusedFunction, is_first_order
+from fusedact.autograd.function import FusedFunction, is_first_order, restore, save
 from fusedact.autograd.layer import FusedLayerFunction
 from fusedact.ops.base import FUSED_DTYPES, Layouts, Op, Problem, conform
 from fusedact.ops.convolution import Conv2d, DepthwiseConv2d
@@ -93,13 +94,18 @@ def _register(name: str) -> None:
         problem = _traced_problem(name, arguments)
         return [layout.empty(problem.device) for layout in problem.outputs if layout]
 
+    def flops(*arguments: Any, **_: Any) -> float:
+        problem = _traced_problem(name, arguments)
+        return problem.op.work(problem).flops
+
     def setup_context(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
         ctx.problem, ctx.settings = _traced_problem(name, inputs), inputs[-6:]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*function.keep(ctx.problem, inputs[:-6], _spread(output, ctx.problem.outputs)))
+        kept = function.keep(ctx.problem, inputs[:-6], _spread(output, ctx.problem.outputs))
+        save(ctx, ctx.problem, kept, real=type(output[0]) is Tensor)
 
     def backward(ctx: Any, present: list[Any]) -> tuple[Any, ...]:
-        problem, saved = ctx.problem, ctx.saved_tensors
+        problem, saved = ctx.problem, restore(ctx)
         grads = _spread(present, problem.outputs)
         if is_first_order(grads):
             needed = torch.ops.fusedact.backward(name, grads[0], saved, _flatten(problem.layouts), *ctx.settings)
@@ -114,6 +120,7 @@ def _register(name: str) -> None:
     _library.impl(name, forward, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusedact::{name}", fake, lib=_library)
     torch.library.register_autograd(f"fusedact::{name}", backward, setup_context=setup_context, lib=_library)
+    register_flop_formula(getattr(torch.ops.fusedact, name), get_raw=True)(flops)
 
 
 def _flatten(layouts: Layouts) -> list[int]:
@@ -155,11 +162,17 @@ def _fake_backward(name: str, dy: Tensor, saved: list[Any], layouts: list[int], 
     return [layout.like().empty(dy.device) for layout, needed in zip(_unflatten(layouts), settings[5]) if needed]
 
 
+def _backward_flops(name: str, dy: Tensor, saved: list[Any], layouts: list[int], *settings: Any, **_: Any) -> float:
+    problem = _problem(name, _unflatten(layouts), dy.device, settings)
+    return problem.op.backward_flops(problem)
+
+
 _library.define(
     f"backward(str op, Tensor dy, Tensor?[] saved, SymInt[] layouts, {_SETTINGS}) -> Tensor[]",
     tags=torch.Tag.pt2_compliant_tag,
 )
 _library.impl("backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("fusedact::backward", _fake_backward, lib=_library)
+register_flop_formula(torch.ops.fusedact.backward, get_raw=True)(_backward_flops)
 for _name in _OPS:
     _register(_name)

@@ -149,8 +149,10 @@ def add(a: Any, b: Any) -> Any:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether kernels can read this tensor's memory: it is no subclass, and no wrapper of vmap's."""
-    return type(tensor) in PLAIN_TYPES and torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_neg())
+    """Whether kernels can read this tensor's memory: it is no subclass, wrapper of vmap's, or lazy zero or negation."""
+    if type(tensor) not in PLAIN_TYPES or not torch._C._has_storage(tensor):
+        return False
+    return not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
 
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)

@@ -30,9 +30,13 @@ def machine(device: torch.device) -> dict[str, Any]:
 
 
 def relative_error(got: list[Tensor], expected: list[Tensor]) -> float:
-    """The worst over the tensors, and NaN if any is."""
-    pairs = [(a.detach().double(), b.detach().double().to(a.device)) for a, b in zip(got, expected, strict=True)]
-    return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs]).max().item()
+    """The worst over the tensors. Outside an activation's domain both must be non-finite, or it is NaN."""
+    errors = []
+    for a, b in zip(got, expected, strict=True):
+        a, b = a.detach().double(), b.detach().double()
+        undefined = ~(a.isfinite() | b.isfinite())
+        errors.append((a - b).masked_fill_(undefined, 0).norm() / b.masked_fill(undefined, 0).norm().clamp(min=1e-30))
+    return torch.stack(errors).max().item()
 
 
 def steps(case: Case, tensors: Tensors, training: bool) -> Callable[[Callable[[], Tensor]], Callable[[], list[Tensor]]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fusedact.activations import Activation
 from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout
-from fusedact.triton_kernels.tiling import Block
+from fusedact.triton_kernels.tiling import Block, Tiling
 
 FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -49,6 +49,7 @@ class Forward(NamedTuple):
 
     run: Callable[..., Any]
     description: str
+    tilings: tuple[Tiling, ...] = ()  # of its matmuls on the Triton route
 
 
 class Work(NamedTuple):
@@ -114,6 +115,9 @@ class Op(ABC):
         """`reference` for one problem. An op may settle its branches here, once, to spare tiny calls their cost."""
         return partial(self.reference, problem.activation)
 
+    def backward_flops(self, problem: Problem) -> float:
+        return self.work(problem).flops * sum(problem.needs_grad[index] for index in self.factors)
+
     @abstractmethod
     def shape(self, shapes: Sequence[Any]) -> tuple[int, ...]:
         """The result's shape, or a ValueError that quotes the shapes at fault."""
@@ -149,7 +153,7 @@ def check_slope(op: Op | None, activation: Activation, slope: Tensor | None) -> 
 
 
 def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
-    fits = [size == 1 or size == full for size, full in zip(shape[::-1], target[::-1])]
+    fits = [(size == 1) | (size == full) for size, full in zip(shape[::-1], target[::-1])]  # `or` would need values
     return len(shape) <= len(target) and all(fits)
 
 

@@ -92,6 +92,8 @@ class Conv2d(Layer):
             raise mismatch(f"stride {self.stride}, dilation {self.dilation} and groups {groups} must be positive")
         if any([size == 0 for size in (*weight, *input[-2:])]):  # noqa: C419
             raise mismatch("only the batch may be empty")
+        if self.groups == 0 and (weight[1] != 1 or weight[0] % groups != 0):
+            raise mismatch(f"the weight must be ({groups} channels * multiplier, 1, kh, kw)")
         if weight[0] % groups != 0 or input[-3] % groups != 0:
             raise mismatch(f"{groups} groups must divide {input[-3]} input and {weight[0]} output channels")
         if input[-3] != weight[1] * groups:
@@ -134,7 +136,9 @@ class Conv2d(Layer):
         return prepared
 
     def _sampled(self, input: Tensor) -> Tensor:
-        return input[..., :: self.stride_h, :: self.stride_w]
+        sampled = input[..., :: self.stride_h, :: self.stride_w]
+        channels_last = input.dim() == 4 and input.stride(1) == 1
+        return sampled.clone(memory_format=torch.channels_last) if channels_last else sampled
 
     def channels(self, weight: Any) -> int | None:
         return weight[0]
@@ -176,10 +180,14 @@ class Conv2d(Layer):
         if not any(wanted):
             return None, None
         # Of a factor that was not saved, PyTorch reads only the shape and memory format.
-        input = x.like().empty(dz.device) if input is None else input
-        weight = w.like().empty(dz.device) if weight is None else weight
         padding, rest = self._symmetric(x.shape, w.shape)
-        input = input if rest is None else F.pad(input, rest)
+        if input is None:
+            left, right, top, bottom = rest or [0] * 4
+            padded = (*x.shape[:-2], x.shape[-2] + top + bottom, x.shape[-1] + left + right)
+            input = Layout.dense(padded, x.dtype, x.order).empty(dz.device)
+        elif rest is not None:
+            input = F.pad(input, rest)
+        weight = w.like().empty(dz.device) if weight is None else weight
         if len(x.shape) == 3:
             dz, input = dz[None], input[None]
 

@@ -38,9 +38,10 @@ def kernel_epilogue(
 ) -> Epilogue:
     definition = activation.definition
     forward, backward = definition.forward, definition.backward
+    cheap = definition.cheap
     if definition.fast is not None and output.dtype != torch.float32:
-        forward, backward = definition.fast
-    return Epilogue(output, dtypes, run, operands, sums, forward, backward, activation.values, recompute)
+        (forward, backward), cheap = definition.fast, True
+    return Epilogue(output, dtypes, run, operands, sums, forward, backward, activation.values, recompute, cheap)
 
 
 def forward_epilogue(problem: Problem) -> Epilogue:

@@ -121,7 +121,7 @@ class Layer(Op):
         def run(input: Tensor, weight: Any, bias: Any, scale: Any, residual: Any, slope: Any) -> Sequence[Any]:
             return kernel((input,) if weight is None else (input, weight), (scale, bias, residual, slope))
 
-        return Forward(run, kernel.name)
+        return Forward(run, kernel.name, kernel.tilings)
 
     def library(self, problem: Problem, gpu: Gpu | None) -> Forward:
         return plan_library(self, problem, gpu)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -141,7 +142,7 @@ class Mlp(Op):
         def first(input: Tensor, gate_weight: Tensor, gate_bias: Any, up_weight: Tensor, up_bias: Any) -> Sequence[Any]:
             return kernel((input, gate_weight, up_weight), (gate_bias, up_bias))
 
-        return _join(problem, Forward(first, kernel.name), LINEAR_OP.triton(_last(problem), gpu))
+        return _join(problem, Forward(first, kernel.name, kernel.tilings), LINEAR_OP.triton(_last(problem), gpu))
 
     def library(self, problem: Problem, gpu: Gpu | None) -> Forward:
         last = LINEAR_OP.library(_last(problem), gpu)
@@ -180,6 +181,13 @@ class Mlp(Op):
             saves_memory,
         )
 
+    def backward_flops(self, problem: Problem) -> float:
+        needs, layouts = problem.needs_grad, problem.layouts
+        matmuls = {index: needs[index] + needs[INPUT] for index in self.factors[1:-1]}
+        matmuls[DOWN_WEIGHT] = needs[DOWN_WEIGHT] + any(needs[:DOWN_WEIGHT])
+        rows = math.prod(layouts[INPUT].shape[:-1])
+        return sum(2 * rows * layouts[index].numel * count for index, count in matmuls.items())
+
 
 class GatedMlp(Mlp):
     name = "gated_mlp"
@@ -203,8 +211,8 @@ def _last(problem: Problem) -> Problem:
 
 def _plain(problem: Problem, route: Callable[..., Forward], *arguments: Any) -> Forward:
     layer = _layer(problem, GATE_WEIGHT, problem.activation)
-    run, description = route(layer._replace(outputs=(layer.outputs[0], problem.outputs[2], None)), *arguments)
-    return Forward(lambda input, weight, bias, *_: run(input, weight, bias, None, None, None), description)
+    run, description, tilings = route(layer._replace(outputs=(layer.outputs[0], problem.outputs[2], None)), *arguments)
+    return Forward(lambda input, weight, bias, *_: run(input, weight, bias, None, None, None), description, tilings)
 
 
 def _join(problem: Problem, first: Forward, last: Forward) -> Forward:
@@ -215,7 +223,7 @@ def _join(problem: Problem, first: Forward, last: Forward) -> Forward:
         y = last.run(hidden[0], tensors[DOWN_WEIGHT], tensors[DOWN_BIAS], None, tensors[RESIDUAL], None)[0]
         return y, problem.outputs[1] and hidden[0], *hidden[1:]
 
-    return Forward(run, f"{first.description}; then {last.description}")
+    return Forward(run, f"{first.description}; then {last.description}", first.tilings + last.tilings)
 
 
 GATED_ACTIVATION, MLP, GATED_MLP = GatedActivation(), Mlp(), GatedMlp()

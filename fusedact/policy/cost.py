@@ -5,12 +5,14 @@ Each constant names its source. None of the GPU ones was measured by this projec
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from fusedact.ops.base import Problem, Work
 from fusedact.triton_kernels.launch import Gpu
+from fusedact.triton_kernels.tiling import Tiling
 
 
 class Rates(NamedTuple):
@@ -52,6 +54,8 @@ def fastest(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
     """The route, and the reason for it."""
     work = problem.op.work(problem)
     definition = problem.activation.definition
+    if problem.outputs[0].numel == 0:
+        return "unfused", "the output is empty"
     if gpu is None and problem.training and definition.gradient is None:
         return "unfused", f"without Triton, backward would have to compute {definition.name} again"
     if problem.device.type == "cpu":
@@ -80,6 +84,8 @@ def _on_cpu(problem: Problem, work: Work) -> tuple[str, str]:
     avoided = work.tail_ops - (work.kind == "pointwise") - keeps_z
     if avoided <= 0:
         return "unfused", "fusing would save no work"
+    if avoided >= 2 and not problem.training:
+        return "library", f"it does the work of {avoided} pointwise ops in fewer"
     if avoided * work.tail_bytes < (CPU_TRAINING_TAIL if problem.training else CPU_INFERENCE_TAIL):
         return "unfused", "the output is too small for fusing to repay its overhead"
     return "library", f"it avoids {avoided * work.tail_bytes / 2**20:.0f} MiB of intermediate tensors"
@@ -97,15 +103,15 @@ def _gpu_seconds(problem: Problem, work: Work, gpu: Gpu) -> dict[str, float]:
     fused_pass = min(1, work.tail_ops)
 
     epilogue = 2 * sweep * EPILOGUE_SHARE * (problem.activation.name != "linear" and work.kind != "pointwise")
-    tma = gpu.has_tma and work.kind in ("matmul", "1x1 convolution") and work.tail_bytes > 2**20
+    tilings = problem.op.triton(problem, gpu).tilings
     card = {
         "unfused": (vendor if products else 0) + 2 * sweep * work.tail_ops,
-        "triton": max(arithmetic / _efficiency(problem, work, gpu) + epilogue, traffic),
+        "triton": max(arithmetic / _efficiency(problem, work, gpu, tilings) + epilogue, traffic),
         "library": vendor + 2 * sweep * fused_pass * bool(products),
     }
     host = {
         "unfused": TORCH_LAUNCH * (products + work.tail_ops),
-        "triton": (TMA_LAUNCH if tma else TRITON_LAUNCH) * min(2, work.products),
+        "triton": sum(map(_launch_seconds, tilings)) or TRITON_LAUNCH,
         "library": TORCH_LAUNCH * products + TRITON_LAUNCH,
     }
     if problem.training:
@@ -117,23 +123,31 @@ def _gpu_seconds(problem: Problem, work: Work, gpu: Gpu) -> dict[str, float]:
             host[route] += TORCH_LAUNCH * (2 * products + 1) + (
                 TORCH_LAUNCH * work.tail_ops if route == "unfused" else PYTHON_BACKWARD
             )
+    if tilings and problem.tf32 and gpu.has_tf32(problem.dtype):
+        del card["triton"]  # it truncates its operands to TF32, which biases the result towards zero
     return {route: max(card[route], host[route]) for route in card}
 
 
-def _efficiency(problem: Problem, work: Work, gpu: Gpu) -> float:
-    """Our kernel's arithmetic rate, as a share of the vendor's."""
-    factors = [problem.layouts[index] for index in problem.op.factors]
-    if work.kind in ("depthwise", "pointwise"):
-        return 1.0  # bound by memory
-    if problem.dtype == torch.float32 and not problem.tf32:
+def _launch_seconds(tiling: Tiling) -> float:
+    return TMA_LAUNCH if tiling.slices else TRITON_LAUNCH * (2 if tiling.splits > 1 else 1)
+
+
+def _efficiency(problem: Problem, work: Work, gpu: Gpu, tilings: Sequence[Tiling]) -> float:
+    """Our kernels' arithmetic rate, as a share of the vendor's. Those without tiles are bound by memory."""
+    return min((tiling.fill * _kernel_efficiency(problem, work, gpu, tiling) for tiling in tilings), default=1.0)
+
+
+def _kernel_efficiency(problem: Problem, work: Work, gpu: Gpu, tiling: Tiling) -> float:
+    if problem.dtype == torch.float32:
         return 0.6  # assumed: plain FFMA from a compiler, against the vendor's hand-scheduled kernels
-    shifted = work.kind == "convolution" and factors[0].strides[-3] != 1
-    if shifted or not all(layout.vectorizes for layout in factors):
+    if not tiling.vectorized:
         return 0.2  # assumed: every element is a load of its own, through a register
     if work.kind == "convolution":
         return 0.8  # PyTorch's published 0.74 to 0.86 for a Triton implicit GEMM in channels_last
-    if gpu.vendor == "nvidia" and gpu.capability == 90:
-        return 1.0 if factors[0].shape[-1] >= 1024 else 0.92  # the Triton project's, for a persistent TMA kernel
+    if gpu.vendor == "nvidia" and gpu.capability == 90 and tiling.slices:
+        return (
+            1.0 if problem.layouts[0].shape[-1] >= 1024 else 0.92
+        )  # the Triton project's, for a persistent TMA kernel
     if gpu.vendor == "nvidia" and gpu.capability < 90:
         return 0.9  # assumed, from the Triton tutorial's near parity with cuBLAS on the A100
     return 0.76  # the Triton project's figure for a plain tiled kernel on Hopper, assumed for the other cards
