@@ -20,6 +20,7 @@ def pytest_configure(config):
 def _isolated(monkeypatch, tmp_path):
     torch.manual_seed(0)
     monkeypatch.setenv("FUSEDACT_CACHE_DIR", str(tmp_path / "tuning"))
+    monkeypatch.setattr("fusedact.rewrite.steps._SMALLEST_FOLD", 0)  # or small test models would skip the fused op
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
 

@@ -57,6 +57,9 @@ def _may_use_onednn(input: Tensor) -> bool:
 class FrozenStep(LayerStep):
     _snapshot: _Snapshot | None = None
 
+    def _too_small_to_fold(self, input: Tensor, weight: Tensor) -> bool:
+        return False
+
     def apply(self, input: Tensor, residual: Any, slope: Any, weight: Tensor, bias: Any, *norm: Any) -> Tensor:
         operands = (input, residual, slope, weight, bias, *norm)
         # torch.func and dispatch modes need ops that they know, and forward-mode AD a derivative.

@@ -21,6 +21,9 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from fusedact import functional
+from fusedact.activations import resolve
+from fusedact.policy.device import STAND_INS
+from fusedact.policy.options import STATE, Call, log
 from fusedact.rewrite.chains import Chain, Layer, norm_arguments
 from fusedact.rewrite.nodes import mutates, operation, reads, users
 
@@ -32,6 +35,9 @@ _READ_OUTPUT = {"relu", "sigmoid", "tanh", "exp", "expm1", "sqrt", "rsqrt", "rec
 _READ_OUTPUT_IN_PLACE = {"leaky_relu", "elu", "selu"}
 _WIDENED_BY_CUDA_AUTOCAST = {"pow", "square", "softplus"}
 
+# Outputs at stride 1. On a CPU, folding BatchNorm at each call costs about as much as its pass over this many.
+_SMALLEST_FOLD = 2**18
+
 observer: ContextVar[Callable[[Step, Callable[[], Tensor]], Tensor] | None] = ContextVar("observer", default=None)
 
 
@@ -42,6 +48,22 @@ class _Slot:
 
 def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(receiver, name)(*args, **kwargs)
+
+
+def _replayer(function: Any, args: Any, kwargs: Any) -> Callable[[list[Any]], Any]:
+    """A call of `function` in which each slot stands for one of the values that it is given."""
+
+    def nested(values: list[Any]) -> Any:
+        filled = map_aggregate((args, kwargs), lambda leaf: values[leaf.index] if type(leaf) is _Slot else leaf)
+        return function(*filled[0], **filled[1])
+
+    def flat(values: list[Any]) -> Any:
+        named = {key: values[arg.index] if type(arg) is _Slot else arg for key, arg in kwargs.items()}
+        return function(*[values[arg.index] if type(arg) is _Slot else arg for arg in args], **named)
+
+    inner: list[Any] = []
+    map_aggregate([arg for arg in (*args, *kwargs.values()) if type(arg) is not _Slot], inner.append)
+    return nested if _Slot in map(type, inner) else flat
 
 
 def _compute_dtype(input: Tensor) -> torch.dtype:
@@ -78,9 +100,9 @@ class Step:
         order = [*self.arguments(chain), *chain.nodes]
         slots: dict[Node, Any] = {node: _Slot(index) for index, node in enumerate(order) if isinstance(node, Node)}
         self._original = [
-            (
+            _replayer(
                 functools.partial(_call_method, node.target) if isinstance(node.target, str) else node.target,
-                map_arg((node.args, node.kwargs), slots.__getitem__),
+                *map_arg((node.args, node.kwargs), slots.__getitem__),
             )
             for node in chain.nodes
         ]
@@ -138,9 +160,8 @@ class Step:
         return True
 
     def _replay(self, values: list[Any]) -> Tensor:
-        for function, template in self._original:
-            args, kwargs = map_aggregate(template, lambda leaf: values[leaf.index] if type(leaf) is _Slot else leaf)
-            values.append(function(*args, **kwargs))
+        for replay in self._original:
+            values.append(replay(values))
         return values[-1]
 
     def _weights(self, weights: tuple[Tensor, ...]) -> list[Tensor]:
@@ -180,7 +201,19 @@ class LayerStep(Step):
                 return None
             if mean is not None and mean.numel() == 1 and weight.size(self._outputs_axis) != 1:
                 return None  # the op would broadcast what BatchNorm refuses
+            if mean is not None and self._too_small_to_fold(input, weight):
+                return None
         return self.apply(input, residual, slope, weight.t() if self.transposed[0] else weight, bias, *operands[5:])
+
+    def _too_small_to_fold(self, input: Tensor, weight: Tensor) -> bool:
+        if type(input) is not Tensor or not input.is_cpu or STATE.route != "auto" or "cpu" in STAND_INS:
+            return False
+        if input.numel() * weight.size(self._outputs_axis) >= _SMALLEST_FOLD * input.size(1):
+            return False
+        if STATE.logs:
+            reason = "BatchNorm's own pass over so small an output is faster than folding it"
+            log(Call(self.op, resolve(self.activation).name, "unfused", reason, None))
+        return True
 
     def apply(self, input: Tensor, residual: Any, slope: Any, weight: Tensor, bias: Any, *norm: Any) -> Tensor:
         scale, bias = (None, bias) if norm[0] is None else fold(bias, *norm)

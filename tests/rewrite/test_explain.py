@@ -73,3 +73,15 @@ def test_restores_a_buffer_that_the_model_replaces(x):
     model = net(forward, block=mlp(), calls=nn.Buffer(torch.zeros(())))
     assert fusedact.explain(model, x).difference < 1e-5
     assert model.calls == 0
+
+
+@pytest.mark.parametrize(
+    ("size", "freeze", "route"), [(8, False, "unfused"), (32, False, "library"), (8, True, "library")]
+)
+def test_a_small_batch_norm_on_a_cpu_is_not_folded_at_each_call(size, freeze, route, monkeypatch):
+    monkeypatch.setattr("fusedact.rewrite.steps._SMALLEST_FOLD", 4096)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).to(memory_format=torch.channels_last)
+    model(torch.randn(4, 3, 8, 8))
+    with torch.no_grad():
+        report = fusedact.explain(fusedact.fuse(model.eval(), freeze=freeze), torch.randn(1, 3, size, size))
+    assert report.fused[0].route == route and report.difference < 1e-5
