@@ -153,8 +153,8 @@ def _splits(tiles: int, k_blocks: int, gpu: Gpu) -> int:
 
 def _slices(m: int, n: int, shape: MatmulShape) -> tuple[int, int]:
     """How many column slices the epilogue takes, and the shared memory that one slice needs."""
-    stored, loaded, _ = shape.epilogue
-    slices = 1
-    while n // slices > 32 and m * n // slices * (stored + loaded) * shape.products > 32768:
+    stored, loaded, cheap = shape.epilogue
+    slices, budget = 1, 32768 if cheap else 16384  # a costly activation needs the registers of a narrower slice
+    while n // slices > 32 and m * n // slices * (stored + loaded) * shape.products > budget:
         slices *= 2
     return slices, m * n // slices * (stored + loaded)

@@ -18,7 +18,7 @@ def _neg(z: tl.tensor) -> tl.tensor:
 
 @jit
 def _neg_backward(dy: tl.tensor, _: tl.tensor) -> tl.tensor:
-    return -dy
+    return 0.0 - dy  # a bare negation of the accumulator makes ptxas serialise a block's HGMMAs
 
 
 declare("neg", torch.neg, _neg, _neg_backward, lambda dy, _: -dy, saves="nothing", inplace=torch.neg_)
