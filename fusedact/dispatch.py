@@ -23,7 +23,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from fusedact.activations import Activation, ActivationLike, resolve
-from fusedact.autograd.registered import FUNCTIONS, allows_tf32
+from fusedact.autograd.registered import FUNCTIONS, allows_tf32, current_decision
 from fusedact.autograd.rules import PLAIN_TYPES, is_plain
 from fusedact.ops.base import Op, Problem
 from fusedact.ops.epilogue import activate
@@ -115,12 +115,14 @@ def _entry(op: Op, activation: Activation, tensors: Sequence[Any]) -> Entry:
 
 def runner(plan: Plan) -> Callable[..., Tensor]:
     """The plan as a function from the op's tensors to its result."""
-    run = partial(FUNCTIONS[plan.problem.op.name].apply, plan) if plan.problem.training else plan.forward
+    # Function.apply's own Python only serves torch.func, whose calls never have a plan.
+    apply = super(torch.autograd.Function, FUNCTIONS[plan.problem.op.name]).apply  # type: ignore[misc]
+    run = partial(apply, plan) if plan.problem.training else plan.forward
     return lambda *tensors: run(*tensors)[0]
 
 
 def _traced(op: Op, activation: Activation, tensors: Sequence[Any]) -> Tensor:
-    """Under torch.compile or a dispatch mode: a registered op or the reference, whatever the sizes are."""
+    """Under torch.compile or a dispatch mode: a registered op or the reference. It reads no traced tensor's sizes."""
     tensors = _autocast(op, tensors)
     op.check(activation, tensors)
     needs_grad = _needs_grad(tensors)
@@ -135,7 +137,7 @@ def _traced(op: Op, activation: Activation, tensors: Sequence[Any]) -> Tensor:
     # A mode may cover only one of a checkpoint's two forwards, so with real tensors it must not change the decision.
     if not is_dynamo_compiling() and all(t is None or type(t) in PLAIN_TYPES for t in tensors):
         readable = all(t is None or is_plain(t) for t in tensors)
-        if not (readable and choose(_problem(op, activation, tensors), STATE.route)):
+        if not (readable and current_decision(_problem(op, activation, tensors), STATE.route)):
             return op.reference(activation, *tensors)
     settings = op.geometry, activation.name, list(activation.values), __version__ + activation.definition.digest
     return getattr(torch.ops.fusedact, op.name)(*tensors, *settings, STATE.route, needs_grad)[0]

@@ -13,8 +13,8 @@ from fusedact.functional import on_dimension_1
 from fusedact.ops.base import broadcasts, check_slope
 from fusedact.ops.epilogue import LINEAR
 from fusedact.policy.decision import kernel_target, unfused_because, unsupported
-from fusedact.policy.device import warn_once
 from fusedact.policy.options import STATE
+from fusedact.policy.plan import tolerate
 from fusedact.triton_kernels.launch import Gpu, KernelFailure
 from fusedact.triton_kernels.layout import Layout
 
@@ -60,7 +60,7 @@ def get_fused_dy_activation(
         raise ValueError(
             f"Cannot compute gradient for fused activation {activation.name} from its output: pass preactivation"
         )
-    return _gradients(activation, gpu, Wanted(_layout(dy).like()), dy, point, None, None, prelu_weight)[0]
+    return _gradients(activation, gpu, Wanted(Layout.shaped_like(dy).like()), dy, point, None, None, prelu_weight)[0]
 
 
 def get_fused_bias_gradient(bias: Tensor, dy_activation: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def get_fused_bias_gradient(bias: Tensor, dy_activation: Tensor) -> Tensor:
     _check_tensors(bias=bias, dy_activation=dy_activation)
     _check_broadcast("bias", bias, dy_activation)
     return _gradients(
-        LINEAR, _gpu(LINEAR, dy_activation, bias.detach()), Wanted(None, bias=_layout(bias)), dy_activation
+        LINEAR, _gpu(LINEAR, dy_activation, bias.detach()), Wanted(None, bias=Layout.shaped_like(bias)), dy_activation
     )[2]
 
 
@@ -76,9 +76,7 @@ def _gradients(activation: Activation, gpu: Gpu | None, *arguments: Any) -> list
     try:
         return epilogue_gradients(activation, gpu, *arguments)
     except KernelFailure as failure:
-        if STATE.route == "triton":
-            unfused_because(str(failure), STATE.route)
-        warn_once(str(failure))
+        tolerate(failure, forced=STATE.route == "triton" or arguments[1].is_cpu)
         return epilogue_gradients(activation, None, *arguments)
 
 
@@ -97,10 +95,6 @@ def _gpu(activation: Activation, *operands: Tensor | None) -> Gpu | None:
     if STATE.route == "triton":
         unfused_because(gpu, STATE.route)
     return None
-
-
-def _layout(tensor: Tensor) -> Layout:
-    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
 def _check_tensors(**tensors: Any) -> None:

@@ -165,7 +165,7 @@ def test_a_failure_in_backward_still_gives_the_right_gradients(world, name, monk
     ours, plain, tensors = setup(name, world.device)
     y = ours(*tensors)
     monkeypatch.setattr(device, "_warned", False)
-    rules.pointwise_kernel.cache_clear()  # on a GPU, its launches would skip the JIT
+    rules._plan_pass.cache_clear()  # on a GPU, its launches would skip the JIT
     monkeypatch.setattr(pointwise.pointwise_kernel, "run", lambda *args, **kwargs: 1 / 0, raising=False)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
         assert_same(gradients(y, tensors), gradients(plain(*tensors), tensors))

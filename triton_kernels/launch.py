@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from fusedact.triton_kernels.language import OutOfResources, driver, tl
+from fusedact.triton_kernels.language import OutOfResources, driver, knobs, tl
 
 
 class Gpu(NamedTuple):
@@ -49,11 +50,11 @@ class Launch:
         card = device.index
         if card is None:  # meta tensors stand for the card that the driver stands in for
             card = driver.active if device.type == "meta" else None
-        elif card != torch.cuda.current_device():
+        elif card != torch._C._cuda_getDevice():
             with torch.cuda.device(card):
                 return self(device, *tensors)
         if card in self._compiled:
-            return self._compiled[card](*tensors, *self.arguments)
+            return self._compiled[card](*tensors)
         try:
             compiled = self.kernel[self.grid](*tensors, *self.arguments, **self.options)
         except torch.OutOfMemoryError:
@@ -64,7 +65,20 @@ class Launch:
                 return self(device, *tensors)
             raise KernelFailure(f"Triton could not run {self.kernel.__name__}: {_root_cause(error)}") from error
         if compiled is not None:  # the interpreter compiles nothing
-            self._compiled[card] = compiled[self.grid]
+            self._compiled[card] = self._direct(compiled)
+
+    def _direct(self, compiled: Any) -> Callable[..., None]:
+        """`compiled[grid]`, less the microseconds in which it prepares for a profiler's hooks when there are none."""
+        grid, arguments, run, hooked = self.grid, self.arguments, compiled.run, compiled[self.grid]
+        stream = partial(driver.active.get_current_stream, driver.active.get_current_device())
+        handles, runtime = (compiled.function, compiled.packed_metadata, None, None, None), knobs.runtime
+
+        def launch(*tensors: Any) -> None:
+            if getattr(hook := runtime.launch_enter_hook, "calls", hook):
+                return hooked(*tensors, *arguments)
+            return run(*grid, stream(), *handles, *tensors, *arguments)
+
+        return launch
 
 
 def _root_cause(error: BaseException) -> str:

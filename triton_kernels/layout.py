@@ -23,6 +23,11 @@ class Layout(NamedTuple):
         return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % VECTOR_BYTES == 0)
 
     @staticmethod
+    def shaped_like(tensor: Tensor) -> Layout:
+        """For a tensor that may have no address."""
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @staticmethod
     def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Layout:
         """A new tensor's layout. `order` lists the dimensions from the outermost in memory to the innermost."""
         strides = [0] * len(shape)
@@ -60,7 +65,7 @@ class Layout(NamedTuple):
         return self._replace(aligned=True) if same and dense != contiguous else dense
 
     def to(self, dtype: torch.dtype) -> Layout:
-        return self._replace(dtype=dtype)
+        return self if dtype == self.dtype else self._replace(dtype=dtype)
 
     def expand(self, shape: Sequence[int]) -> Layout:
         own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]

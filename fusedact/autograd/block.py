@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from fusedact.ops.matmul import as_matrix, input_gradient, weight_gradient
 from fusedact.ops.mlp import DOWN_BIAS, DOWN_WEIGHT, GATE_BIAS, GATE_WEIGHT, INPUT, RESIDUAL, UP_BIAS, UP_WEIGHT
 from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout, layout_of
+from fusedact.triton_kernels.matmul_plan import plan_matmul
+from fusedact.triton_kernels.pointwise import plan_pointwise
+from fusedact.triton_kernels.stage import Stage
 
 
 class GatedActivationFunction(FusedFunction):
@@ -33,9 +37,14 @@ class GatedActivationFunction(FusedFunction):
         (dy,), wanted = grads, (*problem.needs_grad, False)
         if gpu is None:
             return rules.gate_gradients(problem.activation, dy, saved[0], saved[1], wanted)[:2]
-        operands = tuple(map(layout_of, saved))
-        epilogue = rules.gated_epilogue(problem.activation, problem.outputs[0], wanted, operands, (None, None))
-        return rules.pointwise_kernel(Layout.of(dy), epilogue)((dy,), saved)[:2]
+        return _plan_gating(problem, gpu, Layout.of(dy), *map(layout_of, saved))((dy,), saved)[:2]
+
+
+@lru_cache(1024)
+def _plan_gating(problem: Problem, gpu: Gpu, dy: Layout, *operands: Any) -> Stage:
+    wanted = (*problem.needs_grad, False)
+    epilogue = rules.gated_epilogue(problem.activation, problem.outputs[0], wanted, operands, (None, None))
+    return plan_pointwise([dy], epilogue)
 
 
 class FusedBlockFunction(FusedFunction):
@@ -58,11 +67,10 @@ class FusedBlockFunction(FusedFunction):
 
     @staticmethod
     def gradients(
-        problem: Problem, route: str, gpu: Gpu | None, saved: Sequence[Any], grads: Sequence[Any]
+        problem: Problem, route: str, gpu: Gpu | None, saved: Any, grads: Sequence[Any]
     ) -> Sequence[Any]:
         input, gate_weight, up_weight, down_weight, hidden, gate, up = saved
-        needs = problem.needs_grad
-        wanted = [layout if needed else None for layout, needed in zip(problem.layouts, needs)]
+        needs, wanted = problem.needs_grad, _wanted(problem)
         result: list[Any] = [None] * len(needs)
 
         def finish_weight(index: int, dz: Tensor, input: Tensor) -> None:
@@ -77,63 +85,67 @@ class FusedBlockFunction(FusedFunction):
 
         dy = dy.contiguous()  # once, for both of the matmuls that read it
         if gpu is not None and down_weight.numel():
-            middle = _fused_middle(problem, route, gpu, wanted, dy, down_weight, hidden, gate, up)
+            layouts = map(layout_of, (dy, down_weight, hidden, gate, up))
+            middle = _plan_middle(problem, route, gpu, *layouts)(dy, down_weight, hidden, gate, up)
         else:
             middle = _unfused_middle(
                 problem, wanted, add(input_gradient(route, dy, down_weight), grads[1]), saved, grads
             )
+        saved.clear()  # frees the hidden-size tensors before the weights' gradients are allocated
+        del gate, up
         d_gate, d_up, rebuilt, result[GATE_BIAS], result[UP_BIAS] = middle
         finish_weight(DOWN_WEIGHT, dy, hidden if rebuilt is None else rebuilt)
-        del middle, rebuilt
+        del middle, rebuilt, hidden
         finish_weight(GATE_WEIGHT, d_gate, input)
-        finish_weight(UP_WEIGHT, d_up, input)
         if needs[INPUT]:
             result[INPUT] = input_gradient(route, d_gate, gate_weight)
-            if up_weight is not None:
-                result[INPUT] = torch.addmm(as_matrix(result[INPUT]), as_matrix(d_up), up_weight).reshape(
-                    dy.shape[:-1] + up_weight.shape[1:]
-                )
+        del d_gate
+        finish_weight(UP_WEIGHT, d_up, input)
+        if needs[INPUT] and up_weight is not None:
+            total = as_matrix(result[INPUT])
+            total = torch.addmm(total, as_matrix(d_up), up_weight, out=None if route == "unfused" else total)
+            result[INPUT] = total.reshape(result[INPUT].shape)
         return result
+
+
+def _wanted(problem: Problem) -> list[Any]:
+    return [layout if needed else None for layout, needed in zip(problem.layouts, problem.needs_grad)]
 
 
 def _gated_needs(needs: Sequence[bool]) -> tuple[bool, bool, bool]:
     return any(needs[:UP_WEIGHT]), needs[INPUT] or needs[UP_WEIGHT] or needs[UP_BIAS], needs[DOWN_WEIGHT]
 
 
-def _fused_middle(
-    problem: Problem,
-    route: str,
-    gpu: Gpu,
-    wanted: list[Any],
-    dy: Tensor,
-    weight: Tensor,
-    hidden: Any,
-    gate: Any,
-    up: Any,
-) -> Sequence[Any]:
-    """gate's and up's gradients, the rebuilt hidden layer, and both biases' gradients."""
-    activation, needs, gated = problem.activation, problem.needs_grad, problem.layouts[UP_WEIGHT] is not None
-    output = Layout.dense((*dy.shape[:-1], weight.shape[1]), dy.dtype)
-    operands: tuple[Any, ...]
+@lru_cache(1024)
+def _plan_middle(
+    problem: Problem, route: str, gpu: Gpu, dy: Layout, weight: Layout, hidden: Any, gate: Any, up: Any
+) -> Callable[..., Sequence[Any]]:
+    """From those five tensors to gate's and up's gradients, the rebuilt hidden layer, and both biases' gradients."""
+    activation, needs, wanted = problem.activation, problem.needs_grad, _wanted(problem)
+    output, gated = Layout.dense((*dy.shape[:-1], weight.shape[1]), dy.dtype), problem.layouts[UP_WEIGHT] is not None
+    reads_hidden = not gated and gate is None and activation.saves != "nothing"
     if gated:
-        operands, biases = (gate, up), (wanted[GATE_BIAS], wanted[UP_BIAS])
-        epilogue = rules.gated_epilogue(
-            activation, output, _gated_needs(needs), tuple(map(layout_of, operands)), biases
-        )
+        biases = wanted[GATE_BIAS], wanted[UP_BIAS]
+        epilogue = rules.gated_epilogue(activation, output, _gated_needs(needs), (gate, up), biases)
     else:
-        saved = gate if gate is not None or activation.saves == "nothing" else hidden
-        operands, rebuild = (saved, None, None, None), gate is not None and needs[DOWN_WEIGHT]
-        first, layouts = Wanted(output, bias=wanted[GATE_BIAS]), tuple(map(layout_of, operands))
-        epilogue = rules.layer_epilogue(activation, output, first, layouts, gate is not None, rebuild)
-
+        operands, first = (hidden if reads_hidden else gate, None, None, None), Wanted(output, bias=wanted[GATE_BIAS])
+        rebuild = gate is not None and needs[DOWN_WEIGHT]
+        epilogue = rules.layer_epilogue(activation, output, first, operands, gate is not None, rebuild)
+    kernel: Any
     if route == "triton":
-        kernel = rules.matmul_kernel(Layout.of(dy), Layout.of(weight), epilogue, gpu, problem.tf32)
-        results = kernel((dy, weight), operands)
+        kernel = plan_matmul(dy, [weight], epilogue, gpu, tf32=problem.tf32)
     else:
-        dh = input_gradient(route, dy, weight)
-        stage = rules.pointwise_kernel(output, epilogue)
-        results = stage((dh,), operands, 0 if epilogue.dtypes[0] else None)
-    return results if gated else (results[0], None, results[1], results[4], None)
+        kernel = plan_pointwise([output], epilogue)
+
+    def run(dy: Tensor, weight: Tensor, hidden: Any, gate: Any, up: Any) -> Sequence[Any]:
+        operands = (gate, up) if gated else (hidden if reads_hidden else gate, None, None, None)
+        if route == "triton":
+            results = kernel((dy, weight), operands)
+        else:
+            results = kernel((input_gradient(route, dy, weight),), operands, 0 if epilogue.dtypes[0] else None)
+        return results if gated else (results[0], None, results[1], results[4], None)
+
+    return run
 
 
 def _unfused_middle(

@@ -84,7 +84,9 @@ def save(ctx: Any, problem: Problem, tensors: Sequence[Any], *, real: bool = Tru
 
 
 def restore(ctx: Any) -> list[Any]:
+    """The saved tensors, in a list that is their last owner unless the graph is retained."""
     marker, *saved = ctx.saved_tensors
+    ctx.maybe_clear_saved_tensors()
     if marker is not None and marker.shape != _MARKER_SHAPE:
         raise RuntimeError("A checkpointed fusedact call was recomputed on another route than its forward took")
     return saved

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from fusedact.autograd.function import FusedFunction
@@ -39,10 +40,7 @@ class FusedLayerFunction(FusedFunction):
         if gpu is None and _recomputes(problem):
             point = op.preactivation(input, weight, rest[0], scale, rest[1])
 
-        operands = [
-            op.aligned(problem.layouts[index]) if needs[index] else None for index in (SCALE, BIAS, RESIDUAL, SLOPE)
-        ]
-        wanted = Wanted(problem.outputs[0].to(problem.dtype) if needs[INPUT] or needs[WEIGHT] else None, *operands)
+        wanted = _wanted(problem) if gpu is None else _cached_wanted(problem)
         du, d_scale, d_bias, d_residual, d_slope = epilogue_gradients(
             problem.activation, gpu, wanted, dy, point, op.aligned(scale), product, op.aligned(slope), extra_dz=dz
         )
@@ -52,6 +50,16 @@ class FusedLayerFunction(FusedFunction):
             d_input, d_weight = op.gradients(problem, route, add(du, d_product), *factors)
         sums = zip((d_bias, d_scale, d_residual, d_slope), problem.layouts[BIAS:])
         return d_input, d_weight, *[d if d is None or d.shape == own.shape else d.reshape(own.shape) for d, own in sums]
+
+
+def _wanted(problem: Problem) -> Wanted:
+    op: Any = problem.op
+    needs = problem.needs_grad
+    sums = [op.aligned(problem.layouts[index]) if needs[index] else None for index in (SCALE, BIAS, RESIDUAL, SLOPE)]
+    return Wanted(problem.outputs[0].to(problem.dtype) if needs[INPUT] or needs[WEIGHT] else None, *sums)
+
+
+_cached_wanted = lru_cache(1024)(_wanted)  # not for a traced problem, whose symbolic sizes have no hash
 
 
 def _recomputes(problem: Problem) -> bool:

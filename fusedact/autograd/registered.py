@@ -58,13 +58,22 @@ def _problem(name: str, layouts: Layouts, device: torch.device, settings: Sequen
 
 def _traced_problem(name: str, arguments: Sequence[Any]) -> Problem:
     tensors = arguments[:-6]
-    layouts = tuple(None if t is None else Layout(tuple(t.shape), t.stride(), t.dtype) for t in tensors)
+    layouts = tuple(None if t is None else Layout.shaped_like(t) for t in tensors)
     return _problem(name, layouts, tensors[0].device, arguments[-6:])
 
 
 @lru_cache(1024)
+def _decision(problem: Problem, route: str, *environment: Any) -> Decision:
+    return choose(problem, route)
+
+
+def current_decision(problem: Problem, route: str) -> Decision:
+    return _decision(problem, route, STATE.epoch, torch.backends.mkldnn.enabled)
+
+
+@lru_cache(1024)
 def _plan(problem: Problem, route: str, *environment: Any) -> Plan:
-    decision = choose(problem, route)
+    decision = current_decision(problem, route)
     # The graph already holds this op, and the library route with PyTorch's kernels is the nearest to unfused.
     return Plan(problem, decision or Decision("library", decision.reason), forced=route != "auto")
 

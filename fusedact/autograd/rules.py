@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,9 +15,8 @@ from fusedact.ops.epilogue import LINEAR, activate, kernel_epilogue, parameters
 from fusedact.triton_kernels.epilogue import gated_backward, layer_backward
 from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout, layout_of
-from fusedact.triton_kernels.matmul_plan import plan_matmul
 from fusedact.triton_kernels.pointwise import plan_pointwise
-from fusedact.triton_kernels.stage import Epilogue, Kernel, Stage
+from fusedact.triton_kernels.stage import Epilogue
 
 
 class Wanted(NamedTuple):
@@ -39,15 +39,14 @@ def epilogue_gradients(
     product: Any = None,
     slope: Any = None,
     *,
-    saved_input: bool = False,
     extra_dz: Any = None,
 ) -> list[Any]:
     """The gradients that `wanted` lists, from one Triton pass on `gpu`, or else from differentiable PyTorch ops.
 
-    `saved` is what the activation saves, or with `saved_input`, the pre-activation in any case.
+    `saved` is what the activation saves.
     """
     if gpu is None:
-        dz = add(activation_gradient(activation, dy, saved, slope, saved_input), extra_dz)
+        dz = add(activation_gradient(activation, dy, saved, slope), extra_dz)
         return [
             wanted.product and (dz if scale is None else dz * scale).to(wanted.product.dtype),
             wanted.scale and reduce(dz * product, wanted.scale),
@@ -55,33 +54,47 @@ def epilogue_gradients(
             wanted.residual and reduce(dz, wanted.residual),
             wanted.slope and reduce(torch.where(saved > 0, 0, dy * saved), wanted.slope),
         ]
+    operands = saved, scale, product, slope
+    return _plan_pass(activation, gpu, wanted, Layout.of(dy), *map(layout_of, operands))(dy, operands)
 
-    # Nothing is written twice: dz may be dy, and a whole residual's gradient may be dz.
+
+@lru_cache(1024)
+def _plan_pass(activation: Activation, gpu: Gpu, wanted: Wanted, dy: Layout, *operands: Any) -> Callable[..., Any]:
+    """Nothing is written twice: dz may be dy, and a whole residual's gradient may be dz."""
+
     def whole(layout: Layout | None, dtype: torch.dtype) -> bool:
         return layout is not None and (layout.shape, layout.dtype) == (dy.shape, dtype)
 
-    shared: dict[int, Any] = {}
-    if activation == LINEAR:
-        shared = {i: dy for i in (0, 2, 3) if whole(wanted[i], dy.dtype) and (i > 0 or scale is None)}
-    twin = not shared and scale is None and wanted.product and whole(wanted.residual, wanted.product.dtype)
-    missing = Wanted(*(None if i in shared or (twin and i == 3) else layout for i, layout in enumerate(wanted)))
-    gradients: list[Any] = [None] * len(wanted)
-    if any(missing):
-        operands = saved, scale, product, slope
-        output = missing.product or Layout.of(dy).like()
-        epilogue = layer_epilogue(
-            activation, output.to(dy.dtype), missing, tuple(map(layout_of, operands)), saved_input
-        )
-        d_product, _, _, *sums = pointwise_kernel(Layout.of(dy), epilogue)((dy,), operands)
-        gradients = [d_product, *sums]
-    if twin:
-        shared[3] = gradients[0]
-    return [shared.get(i, gradient) for i, gradient in enumerate(gradients)]
+    unscaled = operands[1] is None
+    is_dy = [i for i in (0, 2, 3) if activation == LINEAR and whole(wanted[i], dy.dtype) and (i > 0 or unscaled)]
+    twin = not is_dy and unscaled and wanted.product and whole(wanted.residual, wanted.product.dtype)
+    missing = Wanted(*(None if i in is_dy or (twin and i == 3) else layout for i, layout in enumerate(wanted)))
+    if not any(missing):
+        return lambda dy, _: [dy if i in is_dy else None for i in range(len(wanted))]
+    output = (missing.product or dy.like()).to(dy.dtype)
+    kernel = plan_pointwise([dy], layer_epilogue(activation, output, missing, operands))
+
+    def run(dy: Tensor, operands: Any) -> list[Any]:
+        gradients = kernel((dy,), operands)
+        del gradients[1:3]
+        for i in is_dy:
+            gradients[i] = dy
+        if twin:
+            gradients[3] = gradients[0]
+        return gradients
+
+    return run
 
 
 def layer_epilogue(
-    activation: Activation, output: Layout, wanted: Wanted, operands: Layouts, saved_input: bool, rebuild: bool = False
+    activation: Activation,
+    output: Layout,
+    wanted: Wanted,
+    operands: Layouts,
+    saved_input: bool = False,
+    rebuild: bool = False,
 ) -> Epilogue:
+    """With `saved_input`, the first operand is the pre-activation, whatever the activation usually saves."""
     dtypes = (wanted.product and wanted.product.dtype, output.dtype if rebuild else None, None)
     recompute = saved_input and activation.saves == "output"
     return kernel_epilogue(layer_backward, activation, output, dtypes, operands, tuple(wanted[1:]), recompute)
@@ -93,16 +106,6 @@ def gated_epilogue(
     """`wanted` says which of gate's gradient, up's gradient and the rebuilt output to write."""
     dtypes = tuple(output.dtype if needed else None for needed in wanted)
     return kernel_epilogue(gated_backward, activation, output, dtypes, operands, biases, activation.saves == "output")
-
-
-@lru_cache(1024)
-def pointwise_kernel(dy: Layout, epilogue: Epilogue) -> Stage:
-    return plan_pointwise([dy], epilogue)
-
-
-@lru_cache(1024)
-def matmul_kernel(dy: Layout, weight: Layout, epilogue: Epilogue, gpu: Gpu, tf32: bool) -> Kernel:
-    return plan_matmul(dy, [weight], epilogue, gpu, tf32=tf32)
 
 
 def activation_gradient(
@@ -128,12 +131,11 @@ def activation_gradient(
 def gate_gradients(activation: Activation, dy: Tensor, gate: Tensor, up: Any, needs: tuple[bool, ...]) -> list[Any]:
     """gate's gradient, up's gradient and activation(gate) * up, each where it `needs` it, as PyTorch ops."""
     from_output = activation.saves == "output" and activation.definition.gradient is not None
-    y: Any = activate(activation, gate) if needs[1] or needs[2] or from_output else None
-    return [
-        activation_gradient(activation, dy * up, y if from_output else gate) if needs[0] else None,
-        dy * y if needs[1] else None,
-        y * up if needs[2] else None,
-    ]
+    y: Any = activate(activation, gate) if from_output else None
+    d_gate = activation_gradient(activation, dy * up, y if from_output else gate) if needs[0] else None
+    if y is None and (needs[1] or needs[2]):  # only now, when dy * up has been freed
+        y = activate(activation, gate)
+    return [d_gate, dy * y if needs[1] else None, y * up if needs[2] else None]
 
 
 def reduce(gradient: Tensor, operand: Layout) -> Tensor:

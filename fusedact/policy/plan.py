@@ -43,11 +43,16 @@ class Plan:
 
     def give_up_triton(self, failure: KernelFailure) -> None:
         """Go on with PyTorch's kernels. Routes save the same tensors, so this is sound even in backward."""
-        if self.route == "triton" and (self.forced or self.problem.device.type == "cpu"):  # interpreted
-            raise RuntimeError(f"The forced route 'triton' cannot run: {failure}") from failure
-        warn_once(str(failure))
+        tolerate(failure, forced=self.route == "triton" and (self.forced or self.problem.device.type == "cpu"))
         self._settle(Decision("library", str(failure)), None)
 
     @property
     def call(self) -> Call:
         return Call(self.problem.op.name, self.problem.activation.name, self.route, self.reason, self.problem)
+
+
+def tolerate(failure: KernelFailure, forced: bool) -> None:
+    """Warn once, or raise where Triton was asked for: by the route, or by interpreting kernels on a CPU."""
+    if forced:
+        raise RuntimeError(f"The forced route 'triton' cannot run: {failure}") from failure
+    warn_once(str(failure))
