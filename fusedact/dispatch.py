@@ -37,7 +37,7 @@ MAX_PLANS = 2048
 
 Entry = tuple[Callable[..., Tensor], Callable[[], Call]]  # how to run a call, and how to describe it afterwards
 
-_entries: dict[tuple[Any, ...], Entry] = {}
+_entries: dict[Any, Entry] = {}
 _lock = threading.Lock()
 
 
@@ -50,8 +50,12 @@ def dispatch(op: Op, activation: ActivationLike, tensors: Sequence[Any]) -> Tens
     if activation is not None and type(activation) is not str:
         activation = resolve(activation)
 
-    key = _key(op, activation, tensors, autocast)
-    entry = None if key is None else _entries.get(key)
+    # Everything that a plan depends on. Building and hashing this is most of a call's overhead.
+    key = signature(tensors)
+    if key is not None:
+        modes = torch.is_grad_enabled(), _get_fp32_precision_getter("cuda", op.precision_flag), _get_mkldnn_enabled()
+        key += op, activation, STATE.route, STATE.fuse_training, STATE.epoch, autocast, modes
+    entry = _entries.get(key)
     if entry is None:
         entry = _entry(op, resolve(activation), tensors)
         if key is not None:
@@ -65,22 +69,14 @@ def dispatch(op: Op, activation: ActivationLike, tensors: Sequence[Any]) -> Tens
     return y
 
 
-def _key(op: Op, activation: ActivationLike, tensors: Sequence[Any], autocast: bool) -> tuple[Any, ...] | None:
-    """Everything that a plan depends on, or None for a call that cannot have one. This is most of a call's overhead."""
+def signature(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
+    """What a plan may assume of each tensor, or None for a call that cannot have one.
+
+    Dynamo's TensorGuards would be faster, but it aborts the process when it is shown a nested tensor.
+    """
     if _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _get_tracing_state():
         return None
-    precision = _get_fp32_precision_getter("cuda", op.precision_flag)
-    key = [
-        op,
-        activation,
-        STATE.route,
-        STATE.fuse_training,
-        STATE.epoch,
-        torch.is_grad_enabled(),
-        autocast,
-        precision,
-        _get_mkldnn_enabled(),
-    ]
+    key: list[Any] = []
     try:
         for t in tensors:
             if t is None:
@@ -88,7 +84,7 @@ def _key(op: Op, activation: ActivationLike, tensors: Sequence[Any], autocast: b
             elif type(t) not in PLAIN_TYPES or t.is_neg() or t._is_zerotensor():
                 return None
             else:
-                key += t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % VECTOR_BYTES == 0
+                key.append((t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % VECTOR_BYTES == 0))
     except RuntimeError:  # sparse and nested tensors have no strides or no shape
         return None
     return tuple(key)
@@ -173,7 +169,7 @@ def _obstacle(activation: Activation, tensors: Sequence[Any], plain: bool) -> st
     if any([tensor is not None and tensor.device != input.device for tensor in tensors]):  # noqa: C419
         return "a scalar operand is on the CPU"
     obstacle = unsupported(input.device, tensors)
-    autocast = _autocast_dtype(input) is not None and activation.name != "prelu"
+    autocast = autocast_dtype(input) is not None and activation.name != "prelu"
     if obstacle is None and (autocast or activation.definition.digest):
         probe = activate(activation, torch.zeros((), dtype=input.dtype, device=input.device))
         if autocast and probe.dtype != input.dtype:
@@ -183,7 +179,7 @@ def _obstacle(activation: Activation, tensors: Sequence[Any], plain: bool) -> st
     return obstacle
 
 
-def _autocast_dtype(tensor: Any) -> torch.dtype | None:
+def autocast_dtype(tensor: Any) -> torch.dtype | None:
     if not isinstance(tensor, Tensor) or tensor.device.type not in ("cpu", "cuda"):
         return None
     return torch.get_autocast_dtype(tensor.device.type) if torch.is_autocast_enabled(tensor.device.type) else None
@@ -191,7 +187,7 @@ def _autocast_dtype(tensor: Any) -> torch.dtype | None:
 
 def _autocast(op: Op, tensors: Sequence[Any]) -> Sequence[Any]:
     """Cast the factors as autocast would. The residual stays as it is, and so does any other operand in float32."""
-    dtype = _autocast_dtype(tensors[0])
+    dtype = autocast_dtype(tensors[0])
     if dtype is None or not op.autocasts:
         return tensors
     cast = list(tensors)

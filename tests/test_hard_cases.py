@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fusedact
-from tests.harness import CUDA
 
 nan, inf = math.nan, math.inf
 
@@ -153,35 +152,3 @@ def test_offsets_past_32_bits_in_an_input(triton):
     for filters, groups in ((weight.view(5, 1, 2, 8), 1), (weight[:3].view(3, 1, 2, 8), 3)):
         images = [t.view(3, 1, 2, 8) if groups == 1 else t.view(1, 3, 2, 8) for t in (x, dense)]
         assert torch.equal(*(fusedact.conv2d(image, filters, groups=groups) for image in images))
-
-
-@pytest.mark.skipif(not CUDA, reason="needs a GPU")
-class TestOnTheCard:
-    @pytest.fixture(autouse=True)
-    def _forced(self):
-        with fusedact.options(route="triton"), torch.device("cuda"):
-            yield
-
-    def test_an_output_past_32_bits(self):
-        x, weight = torch.randn(131073, 16).half(), torch.randn(16384, 16).half()
-        torch.testing.assert_close(fusedact.linear(x, weight, activation="relu")[-2:], (x[-2:] @ weight.T).relu())
-
-    def test_grid_limits(self):
-        a, x, weight = torch.randn(70000, 2, 2), torch.randn(128, 1024, 4, 4), torch.randn(1024, 1, 3, 3)
-        torch.testing.assert_close(fusedact.matmul(a, a), a @ a)
-        torch.testing.assert_close(fusedact.depthwise_conv2d(x, weight), torch.conv2d(x, weight, groups=1024))
-
-    def test_graph_capture_and_replay(self):
-        x, weight = torch.randn(4096, 256).bfloat16(), torch.randn(1024, 256).bfloat16()
-        fusedact.linear(x, weight, activation="relu")
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            y = fusedact.linear(x, weight, activation="relu")
-        x.normal_()
-        graph.replay()
-        assert torch.equal(y, fusedact.linear(x, weight, activation="relu"))
-
-    @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-    def test_another_device_than_the_current_one(self):
-        x = torch.randn(64, 64, device="cuda:1")
-        torch.testing.assert_close(fusedact.linear(x, x), x @ x.T)
-        assert torch.cuda.current_device() == 0

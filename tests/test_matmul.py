@@ -5,7 +5,7 @@ import torch
 
 import fusedact
 from fusedact.policy.device import describe
-from tests.harness import CUDA, DTYPES, random_epilogue, reference, strided
+from tests.harness import DTYPES, random_epilogue, reference, strided
 
 BACKWARD = "pointwise_kernel"
 
@@ -74,16 +74,6 @@ def test_sizes_that_reach_the_vendors_epilogues(fused, activation, extra, traini
     arguments = operands(300, 128, 136, torch.float32) | {"activation": activation}
     arguments |= {extra: torch.randn(128) if extra == "scale" else torch.randn(300, 128)} if extra else {}
     fused.check("linear", arguments, frozen=["scale"] if training else arguments)
-
-
-@pytest.mark.skipif(not CUDA, reason="needs a GPU")
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("sizes", [(8192, 3072, 768), (4099, 1000, 1000), (8, 1024, 8192)], ids=str)
-def test_full_sizes_on_the_real_card(sizes, dtype, launches):
-    from tests.harness import World
-
-    with fusedact.options(route="triton"):
-        World("triton", "cuda", True, launches).check("linear", operands(*sizes, dtype) | {"activation": "gelu"})
 
 
 def test_bias_activation_keeps_its_inputs_layout(world):

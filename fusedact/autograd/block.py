@@ -66,9 +66,7 @@ class FusedBlockFunction(FusedFunction):
         )
 
     @staticmethod
-    def gradients(
-        problem: Problem, route: str, gpu: Gpu | None, saved: Any, grads: Sequence[Any]
-    ) -> Sequence[Any]:
+    def gradients(problem: Problem, route: str, gpu: Gpu | None, saved: Any, grads: Sequence[Any]) -> Sequence[Any]:
         input, gate_weight, up_weight, down_weight, hidden, gate, up = saved
         needs, wanted = problem.needs_grad, _wanted(problem)
         result: list[Any] = [None] * len(needs)

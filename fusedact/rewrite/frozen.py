@@ -12,12 +12,14 @@ from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
 from fusedact.activations import resolve
+from fusedact.dispatch import dispatch
 from fusedact.library import packed
 from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE, Call, log
 from fusedact.rewrite.chains import Chain
 from fusedact.rewrite.nodes import is_weight
-from fusedact.rewrite.steps import LayerStep, Step, fold, step_for
+from fusedact.rewrite.norm import fold
+from fusedact.rewrite.steps import LayerStep, Step, step_for
 
 # A packed weight suits one input size and is a copy. Further sizes use the folded weight as it is.
 _MAX_PACKINGS = 4
@@ -83,7 +85,7 @@ class FrozenStep(LayerStep):
                 if STATE.logs:
                     log(Call(self.op, resolve(self.activation).name, "library", "oneDNN, with a packed weight", None))
                 return kernel(input, residual)
-        return super().apply(input, residual, slope, snapshot.weight, snapshot.bias, None)
+        return dispatch(self.layer, self.activation, (input, snapshot.weight, snapshot.bias, None, residual, slope))
 
     @staticmethod
     def _fold(weight: Tensor, bias: Any, *norm: Any) -> tuple[Tensor, Tensor | None]:

@@ -22,10 +22,15 @@ from torch.fx.node import map_aggregate, map_arg
 
 from fusedact import functional
 from fusedact.activations import resolve
+from fusedact.dispatch import autocast_dtype, dispatch
+from fusedact.ops.base import Op
+from fusedact.ops.convolution import Conv2d
+from fusedact.ops.matmul import LINEAR_OP, MATMUL
 from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE, Call, log
 from fusedact.rewrite.chains import Chain, Layer, norm_arguments
 from fusedact.rewrite.nodes import mutates, operation, reads, users
+from fusedact.rewrite.norm import fold
 
 # A DTensor or a quantised weight must see the calls that its author expects. torch.compile traces with the last two.
 _PLAIN = frozenset([Tensor, nn.Parameter, type(None), float, int, FakeTensor, FunctionalTensor])
@@ -67,9 +72,7 @@ def _replayer(function: Any, args: Any, kwargs: Any) -> Callable[[list[Any]], An
 
 
 def _compute_dtype(input: Tensor) -> torch.dtype:
-    device = input.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if autocast and input.dtype != torch.float64 else input.dtype
+    return input.dtype if input.dtype == torch.float64 else autocast_dtype(input) or input.dtype
 
 
 def _same_order(residual: Tensor, output: Tensor) -> bool:
@@ -168,15 +171,6 @@ class Step:
         return [weight.t() if transposed else weight for weight, transposed in zip(weights, self.transposed)]
 
 
-def fold(bias: Any, mean: Tensor, variance: Tensor, gain: Any, offset: Any, eps: float) -> tuple[Tensor, Tensor]:
-    """The scale and bias that apply a layer's bias and then an eval-mode BatchNorm."""
-    if variance.element_size() < 4:
-        mean, variance = mean.float(), variance.float()
-    scale = (variance + eps).rsqrt_() if gain is None else gain / (variance + eps).sqrt_()
-    mean = mean if bias is None else mean - bias
-    return scale, -mean * scale if offset is None else torch.addcmul(offset, mean, scale, value=-1)
-
-
 class LayerStep(Step):
     """A linear layer, matmul or convolution with its epilogue."""
 
@@ -184,8 +178,12 @@ class LayerStep(Step):
         super().__init__(chain)
         self.op = chain.op
         self.geometry = chain.layers[0].geometry
-        self._function = getattr(functional, chain.op)
         self._outputs_axis = int(chain.op == "matmul" or self.transposed[0])  # of the weight
+
+    @functools.cached_property
+    def layer(self) -> Op:
+        """Made in the first call, where a geometry that is in error falls back to PyTorch's own message."""
+        return Conv2d.of(*self.geometry) if self.op == "conv2d" else MATMUL if self.op == "matmul" else LINEAR_OP
 
     def operands(self, chain: Chain) -> list[Any]:
         norm = norm_arguments(chain.norm) if chain.norm else {}
@@ -217,16 +215,7 @@ class LayerStep(Step):
 
     def apply(self, input: Tensor, residual: Any, slope: Any, weight: Tensor, bias: Any, *norm: Any) -> Tensor:
         scale, bias = (None, bias) if norm[0] is None else fold(bias, *norm)
-        return self._function(
-            input,
-            weight,
-            bias,
-            *self.geometry,
-            activation=self.activation,
-            prelu_weight=slope,
-            scale=scale,
-            residual=residual,
-        )
+        return dispatch(self.layer, self.activation, (input, weight, bias, scale, residual, slope))
 
 
 class MLPStep(Step):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fusedact
-from fusedact import functional
+from fusedact.rewrite import steps
 from tests.rewrite.compare import Block, layer, mlp, net, reasons, trained
 
 
@@ -47,7 +47,7 @@ def test_shows_a_chain_that_fell_back_or_did_not_run():
 
 
 def test_difference_is_measured(monkeypatch):
-    monkeypatch.setattr(functional, "linear", lambda x, weight, bias, **_: F.relu(F.linear(x, weight, bias)) + 0.25)
+    monkeypatch.setattr(steps, "dispatch", lambda op, activation, tensors: F.relu(F.linear(*tensors[:3])) + 0.25)
     assert fusedact.explain(fusedact.fuse(layer()), torch.randn(5, 8)).difference == pytest.approx(0.25, abs=1e-5)
 
 

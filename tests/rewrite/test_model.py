@@ -270,6 +270,19 @@ def test_small_model_through_the_triton_kernels(triton):
     assert len(triton.launches) > len(calls)
 
 
+@pytest.mark.parametrize(("bias", "affine"), [(True, True), (False, True), (True, False)])
+def test_batch_norm_is_folded_in_one_launch_at_each_call(triton, bias, affine):
+    model = nn.Sequential(nn.Linear(8, 130, bias), nn.BatchNorm1d(130, eps=0.1, affine=affine), nn.ReLU())
+    fused, plain = twins(trained(model).to(triton.device))
+    for _ in range(2):
+        triton.launches.clear()
+        with torch.no_grad():
+            assert_same(fused, plain, triton.randn(5, 8))
+        assert triton.launches == ["fold_kernel", "matmul_pointer"]
+        for twin in (fused, plain):
+            twin[1].running_var.data.mul_(2)
+
+
 def test_torch_function_mode_sees_the_original_calls(x):
     class Halve(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

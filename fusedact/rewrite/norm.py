@@ -1,0 +1,48 @@
+"""A layer's bias and the eval-mode BatchNorm after it, as the scale and bias of an epilogue."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedact.dispatch import signature
+from fusedact.ops.base import FUSED_DTYPES
+from fusedact.policy.device import STAND_INS, describe
+from fusedact.policy.options import STATE
+from fusedact.policy.plan import tolerate
+from fusedact.triton_kernels.launch import Gpu, KernelFailure, Launch
+from fusedact.triton_kernels.norm import plan_fold
+
+
+def fold(bias: Any, mean: Tensor, variance: Tensor, gain: Any, offset: Any, eps: float) -> tuple[Tensor, Tensor]:
+    tensors = bias, mean, variance, gain, offset
+    if (mean.is_cuda or STAND_INS) and not torch._C._len_torch_dispatch_stack() and (key := signature(tensors)):
+        launches = _launches(eps, torch.is_grad_enabled(), STATE.route, STATE.epoch, *key)
+        if launches:
+            scale, shift = torch.empty_like(mean, dtype=torch.float32), torch.empty_like(mean, dtype=torch.float32)
+            try:
+                launches[0](mean.device, *tensors, scale, shift)
+                return scale, shift
+            except KernelFailure as failure:
+                tolerate(failure, forced=STATE.route == "triton")
+                launches.clear()
+    if variance.element_size() < 4:
+        mean, variance = mean.float(), variance.float()
+    scale = (variance + eps).rsqrt_() if gain is None else gain / (variance + eps).sqrt_()
+    mean = mean if bias is None else mean - bias
+    return scale, -mean * scale if offset is None else torch.addcmul(offset, mean, scale, value=-1)
+
+
+@lru_cache(1024)
+def _launches(eps: float, grad_enabled: bool, route: str, epoch: int, *tensors: Any) -> list[Launch]:
+    """The launch for tensors of these signatures, if the kernel can read them and they need no gradient."""
+    shapes, strides, dtypes, devices, requires_grad, _ = map(set, zip(*filter(None, tensors)))
+    if route == "unfused" or (grad_enabled and any(requires_grad)) or not dtypes.issubset(FUSED_DTYPES):
+        return []
+    if strides != {(1,)} or len(shapes) > 1 or len(devices) > 1 or not isinstance(describe(*devices), Gpu):
+        return []
+    ((channels,),) = shapes
+    return [plan_fold(channels, eps)] if channels else []

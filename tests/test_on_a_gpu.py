@@ -1,0 +1,125 @@
+"""What neither the interpreter nor the compiler can show."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import fusedact
+from fusedact.bench import harness, shapes
+from fusedact.bench.case import linear
+from tests.harness import CUDA, DTYPES
+from tests.rewrite.compare import BFLOAT16, Block, Gated, assert_same, mlp, trained, twins
+
+pytestmark = pytest.mark.skipif(not CUDA, reason="needs a GPU")
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def forced():
+    with fusedact.options(route="triton"), torch.device("cuda"):
+        yield
+
+
+def steps(case, dtype):
+    tensors = case.tensors(GPU, dtype)
+    step_of = harness.steps(case, tensors, training=True)
+    return step_of(partial(case.fused, **tensors)), step_of(partial(case.eager, **tensors))
+
+
+@pytest.mark.parametrize("route", ["triton", "library"])
+@pytest.mark.parametrize("case", shapes.sample(gpu=True), ids=lambda case: case.name)
+def test_full_sizes_equal_eager_and_repeat_bit_for_bit(case, route, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    fused, eager = steps(case, torch.bfloat16)
+    with fusedact.options(route=route):
+        first = fused()
+        harness.require_equal(case.name, first, eager(), torch.bfloat16)
+        for _ in range(10):
+            assert all(map(torch.equal, fused(), first))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("sizes", [(8192, 768, 3072), (4099, 1000, 1000), (8, 8192, 1024)], ids=str)
+def test_full_sizes_are_as_accurate_as_eager(sizes, dtype, forced):
+    case = linear("", *sizes, "gelu")
+    tensors = case.tensors(GPU, dtype)
+    exact = [case.eager(**{name: tensor.double() for name, tensor in tensors.items()})]
+    ours, eager = (harness.relative_error([form(**tensors)], exact) for form in (case.fused, case.eager))
+    assert ours <= (1e-5 if dtype == torch.float32 else eager)
+
+
+def test_an_output_past_32_bits(forced):
+    x, weight = torch.randn(131073, 16).half(), torch.randn(16384, 16).half()
+    torch.testing.assert_close(fusedact.linear(x, weight, activation="relu")[-2:], (x[-2:] @ weight.T).relu())
+
+
+def test_grid_limits(forced):
+    a, x, weight = torch.randn(70000, 2, 2), torch.randn(128, 1024, 4, 4), torch.randn(1024, 1, 3, 3)
+    torch.testing.assert_close(fusedact.matmul(a, a), a @ a)
+    torch.testing.assert_close(fusedact.depthwise_conv2d(x, weight), torch.conv2d(x, weight, groups=1024))
+
+
+def test_graph_capture_and_replay_of_a_training_step(forced):
+    x, weight, bias = (torch.randn(shape).bfloat16().requires_grad_() for shape in [(4096, 256), (1024, 256), (1024,)])
+
+    def step():
+        y = fusedact.linear(x, weight, bias, activation="relu")
+        return y.detach(), *torch.autograd.grad(y, (x, weight, bias), y.detach())
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            captured = step()
+        x.detach().normal_()
+        graph.replay()
+        assert all(map(torch.equal, captured, step()))
+
+
+def test_a_thread_whose_first_cuda_call_is_ours(forced):
+    x, weight = torch.randn(8192, 256).bfloat16(), torch.randn(1024, 256).bfloat16()
+    call = partial(fusedact.linear, x, weight, activation="relu")
+    expected = call()
+    call()  # leaves a free block, so that the thread need not ask the driver for memory
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(call).result(), expected)
+
+
+def test_a_profilers_hook_sees_repeated_launches(forced, monkeypatch):
+    from triton import knobs
+
+    x, seen = torch.randn(64, 64), []
+    fusedact.apply_activation(x, "relu")
+    monkeypatch.setattr(knobs.runtime, "launch_enter_hook", lambda metadata: seen.append(metadata.get()["name"]))
+    fusedact.apply_activation(x, "relu")
+    assert seen == ["pointwise_kernel"]
+
+
+@pytest.mark.parametrize("route", ["auto", "triton", "library"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_fused_model_under_autocast(route, compiled):
+    torch.compiler.reset()
+    model = nn.Sequential(Block(8), nn.Flatten(), nn.Linear(128, 8), nn.Tanh(), Gated(), mlp())
+    fused, plain = twins(trained(model).to(GPU, memory_format=torch.channels_last))
+    fused = torch.compile(fused, backend="fusedact") if compiled else fused
+    with fusedact.options(route=route), torch.autocast("cuda", torch.bfloat16):
+        assert "gated_mlp" in assert_same(fused, plain, torch.randn(2, 8, 4, 4, device=GPU), tolerance=BFLOAT16)
+
+
+def test_tuning_stores_a_winner_that_auto_then_takes():
+    fused, eager = steps(linear("", 4096, 256, 1024, "silu"), torch.bfloat16)
+    with fusedact.record() as calls:
+        fused()
+        fusedact.tune(list(calls))
+        harness.require_equal("the winner", fused(), eager(), torch.bfloat16)
+    assert "tuned" in calls[-1].reason
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_another_device_than_the_current_one(forced):
+    x = torch.randn(64, 64, device="cuda:1")
+    torch.testing.assert_close(fusedact.linear(x, x), x @ x.T)
+    assert torch.cuda.current_device() == 0
