@@ -9,19 +9,18 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import peers, report
-from fusedact.bench import harness, shapes
-from fusedact.bench.harness import MODES, Row
+from benchmarks import jobs, report, schedule
+from benchmarks.jobs import GROUPS
+from fusedact.bench import harness
+from fusedact.bench.harness import Row
 from fusedact.timing import race
 
-GROUPS = {"layers": shapes.layers, "blocks": shapes.blocks, "convolutions": shapes.convolutions}
 QUICK_SECONDS = 7 * 60  # no row starts after this
 
 
@@ -32,28 +31,6 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     target = torch.empty_like(source)
     times = race({"matmul": lambda: a @ a.T, "copy": lambda: target.copy_(source)}, device, 1.0)
     return {"flops": 2 * size**3 / times["matmul"].device, "bytes": 2 * source.nbytes / times["copy"].device}
-
-
-def jobs(
-    options: argparse.Namespace, device: torch.device, dtype: torch.dtype
-) -> Iterator[tuple[str, str, Callable[[], Row]]]:
-    gpu = device.type == "cuda"
-    sample = {case.name for case in shapes.sample(gpu)}
-    for group in [name for name in GROUPS if name in options.groups]:
-        for case in GROUPS[group](gpu):
-            skipped = {"none": peers.COMPILING, "sample": set() if case.name in sample else peers.COMPILING}.get(
-                options.compile, set()
-            )
-            skipped = skipped | ({"max-autotune"} if options.quick else set())
-            chosen = {name: peer for name, peer in peers.available(gpu).items() if name not in skipped}
-            for training in MODES if case.name in sample or not options.quick else ():
-                yield group, case.name, partial(harness.measure, case, device, dtype, training, options.seconds, chosen)
-    if "models" in options.groups and not options.quick:
-        from benchmarks import models
-
-        for model in models.cases(gpu):
-            compiling = options.compile != "none"
-            yield "models", model.name, partial(models.measure, model, device, dtype, 8 * options.seconds, compiling)
 
 
 def main() -> None:
@@ -70,6 +47,7 @@ def main() -> None:
     )
     parser.add_argument("--quick", action="store_true", help="only the rows of `fusedact bench`, without max-autotune")
     parser.add_argument("--seconds", type=float, default=0.4, help="for each contender in each row")
+    parser.add_argument("--workers", type=int, default=1, help="processes that compile at once, and then time in turns")
     parser.add_argument(
         "--output", type=Path, help="write here instead of benchmarks/results/, and leave the docs alone"
     )
@@ -93,20 +71,15 @@ def main() -> None:
     stamp = {"commit": commit or None, "date": datetime.date.today().isoformat()}
 
     rows = {_identity(row): row for row in results["rows"]}
-    for group, name, job in jobs(options, device, dtype):
+    for row in schedule.run(partial(jobs.select, options, device, dtype), device, options.workers):
+        ratios = [f"{other} {harness.speedup(row, of=other):.2f}x" for other in row["contenders"] if other != "eager"]
+        label = ", ".join(row[key] for key in ("name", "activation", "mode", "route") if key in row)
+        print(f"{label}: {', '.join(ratios)}", row["failures"] or "", flush=True)
+        rows[_identity(row)] = row | stamp
+        report.save(path, results | {"rows": list(rows.values())})
         if options.quick and time.perf_counter() - start > QUICK_SECONDS:
             print("Out of time: the remaining rows were not run.")
             break
-        if re.search(options.only, name):
-            torch.compiler.reset()
-            row = {"group": group, **job(), **stamp}
-            ratios = ", ".join(
-                f"{other} {harness.speedup(row, of=other):.2f}x" for other in row["contenders"] if other != "eager"
-            )
-            label = ", ".join(row[key] for key in ("name", "activation", "mode", "route") if key in row)
-            print(f"{label}: {ratios}", row["failures"] or "", flush=True)
-            rows[_identity(row)] = row
-            report.save(path, results | {"rows": list(rows.values())})
     if options.output is None:
         report.main()
 

@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 
 import fusedact
-from fusedact.bench.harness import MODES, Row, compare, require_equal
+from fusedact.bench.harness import MODES, Field, require_equal
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,10 @@ def cases(gpu: bool) -> Iterator[ModelCase]:
         yield ModelCase(f"{name}, {batch}x{tokens} tokens", build, (batch, tokens), training=True)
 
 
-def measure(case: ModelCase, device: torch.device, dtype: torch.dtype, seconds: float, compiling: bool) -> Row:
+def prepare(case: ModelCase, device: torch.device, dtype: torch.dtype, compiling: bool) -> Field:
     torch.manual_seed(0)
-    model = case.build().to(device, dtype)
+    with device:
+        model = case.build().to(dtype)
     if case.training:
         x = torch.randint(1000, case.shape, device=device)
     else:
@@ -64,24 +65,24 @@ def measure(case: ModelCase, device: torch.device, dtype: torch.dtype, seconds: 
         variants["compile"] = partial(torch.compile, dynamic=False)
 
     steps, first_call, results = {}, {}, {}
-    for name, prepare in variants.items():
+    for name, variant in variants.items():
         twin, start = copy.deepcopy(model), time.perf_counter()
-        steps[name] = partial(_step, prepare(twin), twin, x, case.training)
+        steps[name] = partial(_step, variant(twin), twin, x, case.training)
         results[name] = steps[name]()
         first_call[name] = round(time.perf_counter() - start, 2)
         require_equal(f"{name} on {case.name}", results[name], results["eager"], dtype)
     del results
     with fusedact.record() as calls:
         steps["fusedact"]()
-    return {
+    facts = {
         "name": case.name,
         "dtype": str(dtype).removeprefix("torch."),
         "mode": MODES[case.training],
         "route": ", ".join(f"{count} {route}" for route, count in Counter(call.route for call in calls).most_common()),
-        "contenders": compare(steps, device, seconds),
         "first_call_seconds": first_call,
         "failures": {},
     }
+    return Field(steps, facts)
 
 
 @torch.no_grad()

@@ -18,16 +18,21 @@ from fusedact.library import onednn
 
 Forward = Callable[[], Tensor] | None
 
+_compiled: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
+
 
 def compiled(case: Case, tensors: Tensors, training: bool, **options: Any) -> Forward:
-    eager = case.eager
+    key = case.name, case.activation, training, *options
+    if key not in _compiled:
+        eager = case.eager
 
-    def forward(**tensors: Tensor) -> Tensor:
-        return eager(**tensors)
+        def forward(**tensors: Tensor) -> Tensor:
+            return eager(**tensors)
 
-    # Dynamo caches by code object, so each peer of each case gets its own.
-    forward.__code__ = forward.__code__.replace()
-    return partial(torch.compile(forward, dynamic=False, options=options), **tensors)
+        # Dynamo caches by code object, so each peer of each case gets its own.
+        forward.__code__ = forward.__code__.replace()
+        _compiled[key] = torch.compile(forward, dynamic=False, options=options)
+    return partial(_compiled[key], **tensors)
 
 
 def max_autotune(case: Case, tensors: Tensors, training: bool) -> Forward:
@@ -109,20 +114,23 @@ def liger(case: Case, tensors: Tensors, training: bool) -> Forward:
 
 
 def quack(case: Case, tensors: Tensors, training: bool) -> Forward:
+    """With its default tiles, as ours are untuned. It has no exact GELU."""
+    activation = {"relu": "relu", "silu": "silu", "gelu_tanh": "gelu_tanh_approx"}.get(case.activation)
+    if activation is None or case.geometry:
+        return None
     from quack.linear import linear_act_func
     from quack.mlp import mlp_func
 
-    activation = {"gelu": "gelu_erf", "gelu_tanh": "gelu_tanh_approx"}.get(case.activation, case.activation)
     if case.op == "mlp":
         x, weight1, bias1, weight2, bias2 = tensors.values()
-        return partial(mlp_func, x, weight1, weight2, activation, bias1, bias2)
-    if case.op == "gated_mlp" and not training:  # its gate and up are one interleaved weight, with one gradient
+        return partial(mlp_func, x, weight1, weight2, activation, bias1, bias2, tuned=False)
+    if training:  # a layer's activation has no backward there, and gate and up are one weight with one gradient
+        return None
+    if case.op == "gated_mlp":
         x, gate, up, down = tensors.values()
-        return partial(mlp_func, x, torch.stack([gate, up], dim=1).flatten(0, 1), down, "swiglu")
-    if case.op == "linear" and not training and activation != "linear":
-        x, weight, bias = tensors.values()
-        return lambda: linear_act_func(x, weight, activation, bias, store_preact=False)[1]
-    return None
+        return partial(mlp_func, x, torch.stack([gate, up], dim=1).flatten(0, 1), down, "swiglu", tuned=False)
+    x, weight, bias = tensors.values()
+    return lambda: linear_act_func(x, weight, activation, bias, store_preact=False, tuned=False)[1]
 
 
 COMPILING = {"compile", "max-autotune", "compile+freezing"}  # these take seconds to minutes a row

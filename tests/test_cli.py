@@ -72,11 +72,12 @@ def test_bad_arguments(capsys, arguments, message):
 
 def test_a_wrong_result_is_never_timed(monkeypatch):
     layer = case.linear("", 8, 8, 8, "relu")
-    row = harness.measure(layer, CPU, torch.float32, False, 0, {"wrong": lambda _, t, __: lambda: t["input"]})
+    field = harness.prepare(layer, CPU, torch.float32, False, {"wrong": lambda _, t, __: lambda: t["input"]})
+    row = field.measure(CPU, 0)
     assert set(row["contenders"]) == {"eager", "fusedact"} and "differs" in row["failures"]["wrong"]
     monkeypatch.setattr(fusedact, "linear", lambda input, **_: input)
     with pytest.raises(ArithmeticError, match="not timed"):
-        harness.measure(layer, CPU, torch.float32, False, 0, {})
+        harness.prepare(layer, CPU, torch.float32, False, {})
 
 
 def test_peak_memory_on_a_cpu():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +33,8 @@ def relative_error(got: list[Tensor], expected: list[Tensor]) -> float:
     """The worst over the tensors. Outside an activation's domain both must be non-finite, or it is NaN."""
     errors = []
     for a, b in zip(got, expected, strict=True):
-        a, b = a.detach().double(), b.detach().double()
+        wide = torch.float32 if b.is_cuda and b.element_size() < 4 else torch.float64
+        a, b = a.detach().to(wide), b.detach().to(wide)
         undefined = ~(a.isfinite() | b.isfinite())
         errors.append((a - b).masked_fill_(undefined, 0).norm() / b.masked_fill(undefined, 0).norm().clamp(min=1e-30))
     return torch.stack(errors).max().item()
@@ -49,9 +50,25 @@ def steps(case: Case, tensors: Tensors, training: bool) -> Callable[[Callable[[]
     return partial(as_step, leaves=[tensor.requires_grad_() for tensor in tensors.values() if training], dy=dy)
 
 
-def measure(
-    case: Case, device: torch.device, dtype: torch.dtype, training: bool, seconds: float, peers: Mapping[str, Peer]
-) -> Row:
+class Field(NamedTuple):
+    """The contenders of one row, compiled and checked, and what else the row says."""
+
+    steps: Mapping[str, Step]
+    facts: Row
+
+    def measure(self, device: torch.device, seconds: float) -> Row:
+        contenders = {
+            name: {
+                "device_us": round(timing.device * 1e6, 1),
+                "wall_us": round(timing.wall * 1e6, 1),
+                "peak_bytes": peak_memory(self.steps[name], device),
+            }
+            for name, timing in race(self.steps, device, seconds).items()
+        }
+        return self.facts | {"contenders": contenders}
+
+
+def prepare(case: Case, device: torch.device, dtype: torch.dtype, training: bool, peers: Mapping[str, Peer]) -> Field:
     tensors = case.tensors(device, dtype)
     step_of = steps(case, tensors, training)
     contenders = {
@@ -75,7 +92,7 @@ def measure(
     (call,) = calls
     assert call.problem is not None
     work = call.problem.op.work(call.problem)
-    return {
+    facts = {
         "name": case.name,
         "op": case.op,
         "activation": case.activation,
@@ -84,20 +101,9 @@ def measure(
         "route": call.route,
         "flops": work.flops * (3 if training else 1),
         "bytes": work.bytes * (2 if training else 1),
-        "contenders": compare(contenders, device, seconds),
         "failures": failures,
     }
-
-
-def compare(contenders: Mapping[str, Step], device: torch.device, seconds: float) -> dict[str, dict[str, float]]:
-    return {
-        name: {
-            "device_us": round(timing.device * 1e6, 1),
-            "wall_us": round(timing.wall * 1e6, 1),
-            "peak_bytes": peak_memory(contenders[name], device),
-        }
-        for name, timing in race(contenders, device, seconds).items()
-    }
+    return Field(contenders, facts)
 
 
 def speedup(row: Row, over: str = "eager", of: str = "fusedact", clock: str = "device_us") -> float:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
-from fusedact.bench.harness import MODES, Row, machine, measure, speedup
+from fusedact.bench.harness import MODES, Row, machine, prepare, speedup
 from fusedact.cli import selection
 
 SECONDS = 0.4  # for each contender in each row
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     device, dtype = arguments.device, selection.dtype(arguments)
     jobs = list(itertools.product(MODES, selection.cases(arguments)))
     progress = track(jobs, "Timing", console=Console(stderr=True), transient=True)
-    rows = [measure(case, device, dtype, training, SECONDS, {}) for training, case in progress]
+    rows = [prepare(case, device, dtype, training, {}).measure(device, SECONDS) for training, case in progress]
     if arguments.json:
         print(json.dumps({"machine": machine(device), "rows": rows}, indent=1))
         return 0
