@@ -47,7 +47,8 @@ def run(jobs: Callable[[], list[Job]], device: torch.device, workers: int) -> It
 def _work(jobs: Callable[[], list[Job]], device: torch.device, pipe: Connection) -> None:
     """Prepares a job the first time that it is told its index, and times it the second time."""
     table, fields, row = jobs(), dict[int, Field | None](), None
-    with torch._dynamo.config.patch(recompile_limit=64):  # models of one class share their code
+    # Models of one class share their code, and so its limit of compilations.
+    with torch._dynamo.config.patch(recompile_limit=64), contextlib.suppress(EOFError):
         while True:
             pipe.send(row)
             index = pipe.recv()
