@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
+    _get_cudnn_enabled,
     _get_fp32_precision_getter,
     _get_mkldnn_enabled,
     _get_tracing_state,
@@ -53,8 +54,8 @@ def dispatch(op: Op, activation: ActivationLike, tensors: Sequence[Any]) -> Tens
     # Everything that a plan depends on. Building and hashing this is most of a call's overhead.
     key = signature(tensors)
     if key is not None:
-        modes = torch.is_grad_enabled(), _get_fp32_precision_getter("cuda", op.precision_flag), _get_mkldnn_enabled()
-        key += op, activation, STATE.route, STATE.fuse_training, STATE.epoch, autocast, modes
+        backends = _get_fp32_precision_getter("cuda", op.precision_flag), _get_mkldnn_enabled(), _get_cudnn_enabled()
+        key += op, activation, STATE.route, STATE.fuse_training, STATE.epoch, autocast, is_grad_enabled(), backends
     entry = _entries.get(key)
     if entry is None:
         entry = _entry(op, resolve(activation), tensors)
@@ -154,7 +155,7 @@ def _problem(op: Op, activation: Activation, tensors: Sequence[Any]) -> Problem:
 
 
 def _needs_grad(tensors: Sequence[Any]) -> list[bool]:
-    return [tensor is not None and tensor.requires_grad and torch.is_grad_enabled() for tensor in tensors]
+    return [tensor is not None and tensor.requires_grad and is_grad_enabled() for tensor in tensors]
 
 
 def _obstacle(activation: Activation, tensors: Sequence[Any], plain: bool) -> str | None:

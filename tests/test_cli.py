@@ -24,7 +24,13 @@ def test_check_passes_and_says_where_it_ran(capsys, launches):
     assert main(["check"]) == 0
     output = capsys.readouterr().out
     assert ("on the GPU" if torch.cuda.is_available() else "interpreter") in output and torch.__version__ in output
-    assert {"matmul_pointer", "convolution_kernel", "depthwise_weight_kernel", "pointwise_kernel"} <= set(launches)
+    assert {
+        "matmul_pointer",
+        "convolution_kernel",
+        "sliding_weight_kernel",
+        "depthwise_weight_kernel",
+        "pointwise_kernel",
+    } <= set(launches)
 
 
 @pytest.mark.parametrize("role", ["forward", "backward"])

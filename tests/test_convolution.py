@@ -9,6 +9,7 @@ from tests.harness import DTYPES, random_epilogue, reference, strided
 
 CHANNELS_LAST = torch.channels_last
 DEPTHWISE = ["depthwise_kernel", "pointwise_kernel", "depthwise_kernel", "depthwise_weight_kernel"]
+SLIDING = [name.replace("depthwise", "sliding") for name in DEPTHWISE]
 
 
 def unequal(rng, choices):
@@ -42,7 +43,7 @@ def test_random_geometry(world, seed):
     world.check(op, arguments, frozen=[key for key in arguments if rng.random() < 0.15])
     if world.route == "triton":
         expected = {"depthwise": "depthwise_kernel", "1x1": "matmul_pointer"}.get(kind, "convolution_kernel")
-        assert world.launches[0] == expected
+        assert world.launches[0].replace("sliding", "depthwise") == expected
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, CHANNELS_LAST], ids=str)
@@ -56,13 +57,32 @@ def test_a_block_with_batch_norm_and_a_skip_connection(fused, memory_format, dty
     frozen = ["scale"] if training else arguments
     got, eager = fused.check("conv2d", arguments | {"activation": "relu"}, frozen=frozen)
     assert got.stride() == eager.stride()
-    assert fused.launches == DEPTHWISE or not (fused.route == "triton" and groups > 1 and training)
+    if fused.route == "triton" and groups > 1 and training:
+        assert fused.launches == (SLIDING if memory_format == CHANNELS_LAST else DEPTHWISE)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_geometry_on_the_sliding_kernels(triton, seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr("fusedact.triton_kernels.sliding.PROGRAMS", rng.choice([1, 1024]))
+    dtype, channels = rng.choice(DTYPES), rng.choice([3, 8, 20, 72])
+    taps, dilation, stride = ([rng.choice(choices) for _ in range(2)] for choices in ([1, 2, 3, 5], [1, 2], [1, 2]))
+    size = [(count - 1) * step + extra for count, step, extra in zip(taps, dilation, unequal(rng, [2, 5, 16, 31]))]
+    arguments = {
+        "input": torch.randn(rng.choice([1, 3]), channels, *size).to(dtype, memory_format=CHANNELS_LAST),
+        "weight": image(rng, [channels, 1, *taps], dtype, (taps[0] * taps[1]) ** -0.5),
+        "stride": tuple(stride),
+        "dilation": tuple(dilation),
+        "padding": (unequal(rng, [0, 1, 5]), unequal(rng, [1, 2, 4])),
+    }
+    arguments |= random_epilogue(rng, reference("depthwise_conv2d")(**arguments).shape, dtype, least_rank=2)
+    triton.check("depthwise_conv2d", arguments | {"activation": arguments["activation"] or "tanh"}, kernels=SLIDING)
 
 
 def test_a_depthwise_layer_large_enough_to_repack_its_filters(triton, monkeypatch):
     monkeypatch.setattr("fusedact.triton_kernels.depthwise.REPACK_FROM", 1000)
     x = torch.randn(3, 16, 7, 9).contiguous(memory_format=CHANNELS_LAST)
-    arguments = {"input": x, "weight": torch.randn(16, 1, 5, 3), "padding": 1, "activation": "relu6"}
+    arguments = {"input": x, "weight": torch.randn(16, 1, 5, 7), "padding": 1, "activation": "relu6"}
     triton.check("depthwise_conv2d", arguments, kernels=DEPTHWISE)
 
 
@@ -140,3 +160,30 @@ def test_a_strided_1x1_filter_keeps_channels_last(world):
 def test_a_bad_depthwise_weight():
     with pytest.raises(ValueError, match=r"must be \(4 channels \* multiplier, 1, kh, kw\)"):
         fusedact.depthwise_conv2d(torch.ones(2, 4, 5, 5), torch.ones(4, 4, 3, 3))
+
+
+def test_a_cached_geometry_does_not_admit_its_equal_in_floats():
+    x, weight = torch.ones(1, 1, 4, 4), torch.ones(1, 1, 1, 1)
+    fusedact.conv2d(x, weight, stride=(2, 2))
+    with pytest.raises(TypeError, match="stride must be made of integers"):
+        fusedact.conv2d(x, weight, stride=(2.0, 2.0))
+
+
+@pytest.mark.parametrize(
+    ("change", "kernel"),
+    [
+        ({}, "cuDNN"),
+        ({"residual": (2, 16, 6, 6)}, "cuDNN"),
+        ({"residual": (16, 1, 1)}, "Triton pass"),
+        ({"scale": (16,)}, "Triton pass"),
+        ({"weight": (16, 4, 1, 1), "input": (2, 4, 6, 6)}, "Triton pass"),
+    ],
+)
+def test_where_cudnn_applies_the_relu(change, kernel):
+    pytest.importorskip("triton")
+    shapes = {"input": (2, 8, 6, 6), "weight": (16, 8, 1, 1), "bias": (16,)} | change
+    tensors = {name: torch.empty(shape, dtype=torch.float16, device="meta") for name, shape in shapes.items()}
+    tensors = {name: t.contiguous(memory_format=CHANNELS_LAST) if t.dim() == 4 else t for name, t in tensors.items()}
+    with fusedact.testing.compiled_for("sm_90"), fusedact.options(route="library"), fusedact.record() as calls:
+        fusedact.conv2d(**tensors, activation="relu")
+    assert calls[0].reason.endswith(kernel)

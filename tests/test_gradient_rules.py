@@ -66,3 +66,12 @@ def test_bad_shapes():
         fusedact.get_fused_bias_gradient(torch.ones(2), torch.ones(2, 3))
     with pytest.raises(TypeError, match="y must be a tensor"):
         fusedact.get_fused_dy_activation(torch.ones(2), None, "relu")
+
+
+@pytest.mark.parametrize(("shape", "programs"), [((1500, 24), 1024), ((1500, 200), 30), ((40, 3, 50), 1024)], ids=str)
+def test_a_bias_gradient_from_many_partial_sums(triton, shape, programs, monkeypatch):
+    monkeypatch.setattr("fusedact.triton_kernels.tiling.PROGRAMS", programs)
+    monkeypatch.setattr(torch.Tensor, "sum_to_size", None)
+    dz = triton.randn(*shape)
+    expected = dz.double().sum([0, *range(2, dz.dim())], keepdim=True)[0].float()
+    torch.testing.assert_close(fusedact.get_fused_bias_gradient(expected, dz), expected, rtol=1e-5, atol=1e-4)

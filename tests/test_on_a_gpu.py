@@ -123,3 +123,14 @@ def test_another_device_than_the_current_one(forced):
     x = torch.randn(64, 64, device="cuda:1")
     torch.testing.assert_close(fusedact.linear(x, x), x @ x.T)
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_cudnns_relu_keeps_nan_in_every_layer_that_uses_it(dtype):
+    cases = [case for case in shapes.convolutions(gpu=True) if case.activation == "relu" and case.channels_last]
+    with fusedact.options(route="library"), fusedact.record() as calls:
+        for case in cases:
+            tensors = case.tensors(GPU, dtype)
+            tensors["input"][0, 0, 0, 0] = tensors["bias"][1] = torch.nan
+            harness.require_equal(case.name, [case.fused(**tensors)], [case.eager(**tensors)], dtype)
+    assert sum(call.reason.endswith("cuDNN") for call in calls) == len(cases) - 1  # the first layer has 3 channels

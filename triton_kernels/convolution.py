@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusedact.triton_kernels.epilogue import Program
+from fusedact.triton_kernels.epilogue import Program, finish
 from fusedact.triton_kernels.language import jit, tl
 from fusedact.triton_kernels.launch import Gpu, Launch, cdiv
 from fusedact.triton_kernels.layout import Layout
@@ -92,7 +92,7 @@ def convolution_kernel(
         tile = Tile(offs_p, offs_c, mask_p, mask_c, pid_p, pid_c, ())
     else:
         tile = Tile(offs_c, offs_p, mask_c, mask_p, pid_c, pid_p, ())
-    program.run((acc,), tile, outputs, operands, sums, program)
+    finish((acc,), tile, outputs, operands, sums, program)
 
 
 def plan_convolution(

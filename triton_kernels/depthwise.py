@@ -6,34 +6,25 @@ A program computes a strip of output rows, and loads each input row once for all
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
-from fusedact.triton_kernels.epilogue import Program
+from fusedact.triton_kernels.epilogue import Program, finish
 from fusedact.triton_kernels.language import jit, tl
 from fusedact.triton_kernels.launch import Launch, cdiv
 from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.sliding import pick_slide, plan_sliding
 from fusedact.triton_kernels.stage import Epilogue, Kernel, Prepared, Stage
 from fusedact.triton_kernels.tile import Tile, multiple
 from fusedact.triton_kernels.tiling import STRIP, depthwise_tile
-from fusedact.triton_kernels.window import Image, Window, gather, image_of, is_channels_last, output_dims
+from fusedact.triton_kernels.window import Image, Stencil, Window, gather, image_of, is_channels_last, output_dims
 
 # Where they lie, a thread's filters take four times as many loads as its pixels. From this many outputs on, that
 # costs more than a launch that copies the filters with their channels contiguous. Filters over five rows tall are
 # always copied, because gathering them would spill.
 REPACK_FROM = 2**20
-
-
-class Stencil(NamedTuple):
-    """Which inputs make a strip. Forward and the input's gradient differ only in this."""
-
-    advance: int  # input rows from one strip to the next
-    terms: Sequence[Sequence[int | None]]  # [row of the strip][filter row]: the input row, from the strip's start
-    columns: tuple[int, int, int, int]  # a, b, c, d: output column x and filter column t read (a x + b t + c) / d
-    fan_out: int  # output channels that read one input channel
-    fan_in: int  # input channels that one output channel sums
 
 
 @jit
@@ -116,31 +107,25 @@ def depthwise_kernel(
         tile = Tile(
             first_row + i * row_step, offs_n, mask_m & (strip * len(TERMS) + i < height), mask_n, pid_m, pid_n, ()
         )
-        program.run((accs[i],), tile, outputs, operands, sums, program)
+        finish((accs[i],), tile, outputs, operands, sums, program)
 
 
 def plan_depthwise(input: Layout, weight: Layout, window: Window, epilogue: Epilogue) -> Kernel:
-    (stride_h, stride_w), (top, left), (dilation_h, dilation_w) = window
-    strip = STRIP if stride_h <= 2 else 1  # at a larger stride, output rows share few input rows
-    terms = [[i * stride_h + tap * dilation_h - top for tap in range(weight.shape[2])] for i in range(strip)]
-    multiplier = weight.shape[0] // input.shape[-3]
-    return _plan(
-        input, weight, Stencil(strip * stride_h, terms, (stride_w, dilation_w, -left, 1), multiplier, 1), epilogue
-    )
+    stencil = partial(Stencil.forward, window, weight.shape[2], multiplier=weight.shape[0] // input.shape[-3])
+    if slide := pick_slide(input, weight, window, epilogue.output):
+        return plan_sliding(input, weight, stencil(cdiv(slide.rows, window.stride[0])), epilogue, slide)
+    # At a large stride, output rows share few input rows.
+    return _plan(input, weight, stencil(STRIP if window.stride[0] <= 2 else 1), epilogue)
 
 
 def plan_input_gradient(
     dz: Layout, weight: Layout, window: Window, d_input: Layout
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """A gather from dz, where a scatter would need atomics."""
-    (stride_h, stride_w), (top, left), (dilation_h, dilation_w) = window
-    advance = max(1, STRIP // stride_h)
-    reach = [[i + top - tap * dilation_h for tap in range(weight.shape[2])] for i in range(advance * stride_h)]
-    terms = [[None if row % stride_h else row // stride_h for row in rows] for rows in reach]
-    multiplier = weight.shape[0] // d_input.shape[-3]
-    kernel = _plan(
-        dz, weight, Stencil(advance, terms, (1, -dilation_w, left, stride_w), 1, multiplier), Epilogue.plain(d_input)
-    )
+    stencil = partial(Stencil.backward, window, weight.shape[2], multiplier=weight.shape[0] // d_input.shape[-3])
+    if slide := pick_slide(dz, weight, window, d_input):
+        kernel = plan_sliding(dz, weight, stencil(slide.rows), Epilogue.plain(d_input), slide)
+    else:
+        kernel = _plan(dz, weight, stencil(STRIP), Epilogue.plain(d_input))
     return lambda dz, weight: kernel((dz, weight), (None,) * 4)[0]
 
 

@@ -11,12 +11,13 @@ from torch import Tensor
 from fusedact.triton_kernels.language import jit, tl
 from fusedact.triton_kernels.launch import Launch, cdiv, index_type
 from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.sliding import pick_slide, plan_sliding_weight
+from fusedact.triton_kernels.sums import plan_total
 from fusedact.triton_kernels.tile import multiple
-from fusedact.triton_kernels.tiling import depthwise_tile
-from fusedact.triton_kernels.window import Image, Window, along, gather, image_of, is_channels_last
+from fusedact.triton_kernels.tiling import PROGRAMS, depthwise_tile
+from fusedact.triton_kernels.window import Image, Stencil, Window, along, gather, image_of, is_channels_last
 
 MOST_TAPS = 9  # for one program: each has an accumulator of its own
-PROGRAMS = 1024  # enough to fill any card. It is fixed, so that the sums have the same order on all of them
 
 
 @jit
@@ -73,6 +74,9 @@ def plan_weight_gradient(
     dz: Layout, input: Layout, window: Window, weight: Layout
 ) -> Callable[[Tensor, Tensor], Tensor]:
     channels, _, height, width = weight.shape
+    if slide := pick_slide(input, weight, window, dz):
+        stencil = Stencil.forward(window, height, cdiv(slide.rows, window.stride[0]), 1)
+        return plan_sliding_weight(dz, input, stencil, weight, slide)
     pixels, multiplier, channels_last = dz.numel // channels, channels // input.shape[-3], is_channels_last(dz)
     if channels_last:
         vectorized = is_channels_last(input) and input.vectorizes and multiplier == 1
@@ -104,9 +108,11 @@ def plan_weight_gradient(
         num_stages=1,
     )
 
+    total = plan_total(partials, weight)
+
     def run(dz: Tensor, input: Tensor) -> Tensor:
         sums = partials.empty(dz.device)
         launch(dz.device, dz, input, sums)
-        return sums.sum(0).to(weight.dtype)
+        return total(sums)
 
     return run

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from fusedact.triton_kernels.epilogue import Program
+from fusedact.triton_kernels.epilogue import Program, finish
 from fusedact.triton_kernels.language import jit, tl
-from fusedact.triton_kernels.tile import Tile, multiple, offsets, pointers
+from fusedact.triton_kernels.tile import Tile, column_slice, multiple, offsets, pointers
 
 GROUP_M = tl.constexpr(8)
 
@@ -67,9 +67,9 @@ def matmul_pointer(
     rows = (split * sizes.batches + batch) * M + offs_m
     tile = Tile(rows, offs_n, mask_m, mask_n, batch * tiles_m + pid_m, pid_n, ())
     if len(inputs) == 3:
-        program.run((acc, acc2), tile, outputs, operands, sums, program)
+        finish((acc, acc2), tile, outputs, operands, sums, program)
     else:
-        program.run((acc,), tile, outputs, operands, sums, program)
+        finish((acc,), tile, outputs, operands, sums, program)
 
 
 @jit
@@ -85,15 +85,6 @@ def _fetch(
     if TRANSPOSED:
         block = block.T
     return block
-
-
-@jit
-def _column_slice(acc: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """Slice INDEX of COUNT, which is at most 8. Halving moves no data: each thread holds columns of both halves."""
-    for bit in tl.static_range(2, -1, -1):
-        if COUNT >> bit > 1:
-            acc = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()[(INDEX >> bit) & 1]
-    return acc
 
 
 @jit
@@ -150,8 +141,8 @@ def matmul_tma(
             else:
                 corner = (pid_m * BLOCK_M, first_n)
             if b2_desc is None:
-                products: tl.tuple = (_column_slice(acc, i, SLICES),)
+                products: tl.tuple = (column_slice(acc, i, SLICES),)
             else:
-                products = (_column_slice(acc, i, SLICES), _column_slice(acc2, i, SLICES))
+                products = (column_slice(acc, i, SLICES), column_slice(acc2, i, SLICES))
             tile = Tile(rows, offs_n, offs_m < M, offs_n < N, row_block, pid_n.to(INDEX) * SLICES + i, corner)
-            program.run(products, tile, (out0_desc, out1_desc, out2_desc), operands, sums, program)
+            finish(products, tile, (out0_desc, out1_desc, out2_desc), operands, sums, program)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from fusedact.triton_kernels.epilogue import Program
+from fusedact.triton_kernels.epilogue import Program, finish, read, reduce
 from fusedact.triton_kernels.language import jit, tl
 from fusedact.triton_kernels.launch import Launch, cdiv
 from fusedact.triton_kernels.layout import Layout
 from fusedact.triton_kernels.stage import Epilogue, Stage
+from fusedact.triton_kernels.sums import summed_axis
 from fusedact.triton_kernels.tile import Tile, load, multiple, view_of
 from fusedact.triton_kernels.tiling import pointwise_tile
 
@@ -25,28 +26,52 @@ def pointwise_kernel(
     terms: tl.tuple,
     M: tl.tensor,
     N: tl.tensor,
+    steps: tl.tensor,
     N_UNIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
+    """With `steps`, a program walks down that many tiles, and adds up what it has to sum before it reduces once."""
     pid = tl.program_id(0).to(INDEX)
     pid_m, pid_n = pid // tl.cdiv(N, BLOCK_N), pid % tl.cdiv(N, BLOCK_N)
-    rows = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
     cols = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    tile = Tile(rows, cols, rows < M, cols < multiple(N, N_UNIT), pid_m, pid_n, ())
+    col_mask = cols < multiple(N, N_UNIT)
+    if steps is None:
+        rows = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
+        tile = Tile(rows, cols, rows < M, col_mask, pid_m, pid_n, ())
+        finish(_products(inputs, views, terms, tile, N_UNIT), tile, outputs, operands, sums, program)
+    else:
+        SUMS: tl.constexpr = sums.__len__()
+        totals: tl.tuple = ()
+        for _ in tl.static_range(SUMS):
+            totals = totals + (tl.zeros((BLOCK_M, BLOCK_N), tl.float32),)
+        programs_m = tl.num_programs(0).to(INDEX) // tl.cdiv(N, BLOCK_N)
+        for step in range(steps):
+            rows = (pid_m + step * programs_m) * BLOCK_M + tl.arange(0, BLOCK_M)
+            tile = Tile(rows, cols, rows < M, col_mask, pid_m, pid_n, ())
+            products = _products(inputs, views, terms, tile, N_UNIT)
+            values = program.run(products, tile, outputs, read(operands, program, tile), program)
+            updated: tl.tuple = ()
+            for i in tl.static_range(SUMS):
+                updated = updated + (totals[i] + tl.where(rows[:, None] < M, values[i], 0.0),)
+            totals = updated
+        lanes = tl.arange(0, BLOCK_M)
+        reduce(sums, program, Tile(lanes, cols, lanes >= 0, col_mask, pid_m, pid_n, ()), totals)
 
-    value = tl.broadcast_to(load(inputs[0], views[0], tile), (BLOCK_M, BLOCK_N))
+
+@jit
+def _products(inputs: tl.tuple, views: tl.tuple, terms: tl.tuple, tile: Tile, N_UNIT: tl.constexpr) -> tl.tuple:
+    shape: tl.constexpr = (tile.rows.shape[0], tile.cols.shape[0])
+    value = tl.broadcast_to(load(inputs[0], views[0], tile), shape)
     if len(terms) > 0:
-        term_ptr = inputs[0]
-        for _ in range(terms[0] - 1):
-            term_ptr += multiple(terms[1], N_UNIT)
-            value += load(term_ptr, views[0], tile)
+        for term in tl.range(1, terms[0], loop_unroll_factor=4):
+            value += load(inputs[0] + tl.cast(term, tl.int64) * multiple(terms[1], N_UNIT), views[0], tile)
     if len(inputs) == 1:
         products: tl.tuple = (value,)
     else:
-        products = (value, tl.broadcast_to(load(inputs[1], views[1], tile), (BLOCK_M, BLOCK_N)))
-    program.run(products, tile, outputs, operands, sums, program)
+        products = (value, tl.broadcast_to(load(inputs[1], views[1], tile), shape))
+    return products
 
 
 def plan_pointwise(inputs: Sequence[Layout], epilogue: Epilogue, terms: int = 1) -> Stage:
@@ -59,8 +84,9 @@ def plan_pointwise(inputs: Sequence[Layout], epilogue: Epilogue, terms: int = 1)
     row_dims, col_dims = order[:split], order[split:]
     M, N = (math.prod(output.shape[dim] for dim in dims) for dims in (row_dims, col_dims))
 
-    block_m, block_n, warps = pointwise_tile(M, N, reduces=any(epilogue.sums))
-    blocks = cdiv(M, block_m), cdiv(N, block_n)
+    axes = {summed_axis(target, output, (row_dims, col_dims)) for target in epilogue.sums if target}
+    block_m, block_n, warps, steps = pointwise_tile(M, N, axes, terms)
+    blocks = cdiv(M, block_m * (steps or 1)), cdiv(N, block_n)
     stage = Stage(epilogue, row_dims, col_dims, blocks)
     launch = Launch(
         pointwise_kernel,
@@ -70,10 +96,11 @@ def plan_pointwise(inputs: Sequence[Layout], epilogue: Epilogue, terms: int = 1)
         (terms, output.numel) if terms > 1 else (),
         M,
         N,
+        steps,
         N_UNIT=math.gcd(N, 8),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        INDEX=epilogue.index_type(*inputs),
+        INDEX=epilogue.index_type(*inputs) if M < 2**30 else tl.int64,  # the last step may start far past M
         num_warps=warps,
     )
     return stage.bind("pointwise kernel", launch)

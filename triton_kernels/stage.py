@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from fusedact.triton_kernels.epilogue import Program, Reduction, layer_forward
+from fusedact.triton_kernels.epilogue import Program, layer_forward
 from fusedact.triton_kernels.language import jit, tl
 from fusedact.triton_kernels.launch import index_type
 from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.sums import plan_sum
 from fusedact.triton_kernels.tile import view_of
 from fusedact.triton_kernels.tiling import Footprint, Tiling
 
@@ -93,17 +93,6 @@ class Prepared(NamedTuple):
         return self.kernel(self.prepare(*inputs), operands)
 
 
-class _Sum(NamedTuple):
-    """How one gradient gets from the kernel's partial sums to its own shape."""
-
-    reduction: Reduction
-    partials: Layout
-    target: Layout
-
-    def finish(self, partials: Tensor) -> Tensor:
-        return partials.sum_to_size(self.target.shape).to(self.target.dtype)
-
-
 class Stage:
     """An epilogue bound to the rows and columns of one kernel's output, and then to that kernel's launch.
 
@@ -118,7 +107,7 @@ class Stage:
     ) -> None:
         output = epilogue.output
         self.outputs = [(index, output.to(dtype)) for index, dtype in enumerate(epilogue.dtypes) if dtype]
-        self.sums = [target and _plan_sum(target, output, (row_dims, col_dims), blocks) for target in epilogue.sums]
+        self.sums = [target and plan_sum(target, output, (row_dims, col_dims), blocks) for target in epilogue.sums]
         self.program = Program(
             epilogue.run,
             epilogue.forward,
@@ -147,17 +136,3 @@ class Stage:
         partials: list[Any] = [plan and plan.partials.empty(device) for plan in self.sums]
         self.launch(device, tuple(inputs), tuple(outputs), tuple(operands), tuple(partials))
         return outputs + [plan and plan.finish(partial) for plan, partial in zip(self.sums, partials)]
-
-
-def _plan_sum(target: Layout, output: Layout, dims: Sequence[Sequence[int]], blocks: tuple[int, int]) -> _Sum:
-    if target.numel == output.numel:
-        return _Sum(Reduction(None, 0), output.to(target.dtype), target)
-    varying = Layout.dense(target.shape, target.dtype).expand(output.shape)
-    summable = [axis for axis in (0, 1) if not varying.axes(dims[axis])]
-    if not summable:
-        return _Sum(Reduction(None, 0), output.to(torch.float32), target)
-    axis = max(summable, key=lambda axis: math.prod(output.shape[dim] for dim in dims[axis]))
-    summed, kept = dims[axis], dims[1 - axis]
-    shape = [blocks[axis], *(1 if dim in summed else size for dim, size in enumerate(output.shape))]
-    partials = Layout.dense(shape, torch.float32, [0, *(dim + 1 for dim in (*summed, *kept))])
-    return _Sum(Reduction(tl.constexpr(axis), partials.strides[0]), partials, target)

@@ -96,3 +96,12 @@ def store(target: tl.tensor, view: View, tile: Tile, value: tl.tensor) -> None:
             target.store(tile.corner, value.to(target.dtype).reshape(target.block_shape))
         else:
             tl.store(pointers(target, view, tile.rows, tile.cols), value.to(target.dtype.element_ty), tile_mask(tile))
+
+
+@jit
+def column_slice(block: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Slice INDEX of COUNT, which is at most 32. Halving an accumulator moves no data: a thread holds part of each."""
+    for bit in tl.static_range(4, -1, -1):
+        if COUNT >> bit > 1:
+            block = block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()[(INDEX >> bit) & 1]
+    return block

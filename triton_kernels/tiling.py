@@ -48,15 +48,21 @@ class Tiling(NamedTuple):
         return f"tiles of {self.m}x{self.n}x{self.k}"
 
 
-def pointwise_tile(M: int, N: int, *, reduces: bool) -> tuple[int, int, int]:
-    """Rows, columns and warps, at 16 elements a thread or fewer.
+PROGRAMS = 1024  # enough to fill any card. It is fixed, so that sums have the same order on all of them
 
-    A pass that reduces gets taller tiles, so that its partial sums are a small part of its traffic.
+
+def pointwise_tile(M: int, N: int, summed: set[int | None], terms: int = 1) -> tuple[int, int, int, int | None]:
+    """Rows, columns, warps, and the tiles for each program if it has several. `summed` has the axis of each sum.
+
+    Summing across threads costs more than the rest of a tile's work, so a sum down the rows does it once, at the end.
     """
-    elements = 4096 if reduces else 2048
-    block_n = _snug(N, 64 if reduces and M >= 64 else elements, 64)
-    block_m = power_of_two(M, 1, elements // block_n)
-    return block_m, block_n, 8 if block_m * block_n > 2048 else 4
+    if summed == {0}:
+        block_n = _snug(N, 128, 16)
+        block_m = power_of_two(M, 1, 2048 // block_n)
+        return block_m, block_n, 4, cdiv(cdiv(M, block_m), max(1, PROGRAMS // cdiv(N, block_n)))
+    elements = 4096 if summed else 512 if terms > 1 else 2048
+    block_n = _snug(N, 64 if 0 in summed and M >= 64 else elements, 64)
+    return power_of_two(M, 1, elements // block_n), block_n, 4, None
 
 
 STRIP = 4  # output rows for each depthwise program: a 3x3 filter then loads 4.5 pixels an output, not 9
@@ -67,6 +73,24 @@ def depthwise_tile(M: int, N: int, vector: int, strip: int = STRIP) -> tuple[int
     elements = 128 * power_of_two(vector * STRIP // strip, 1, vector)
     block_n = _snug(N, 64, 16)
     return power_of_two(M, 1, elements // block_n), block_n
+
+
+class Slide(NamedTuple):
+    """A sliding depthwise kernel's tile, for four warps."""
+
+    m: int  # columns of the images
+    n: int  # channels
+    rows: int  # that a step reads or writes, whichever is more
+
+
+def sliding_tile(channels: int, taps: int) -> Slide:
+    vector, n = 4 if taps <= 12 else 2, _snug(channels, 64, 16)
+    return Slide(128 * vector // n, n, 2)
+
+
+def chunk_strips(height: int, strip: int, tiles: int) -> int:
+    """The strips for each program: fewer until the card is full, but seven rows or more, to repay its start."""
+    return cdiv(cdiv(height, strip), max(1, min(cdiv(PROGRAMS, tiles), height // 7)))
 
 
 def _snug(count: int, high: int, low: int) -> int:
@@ -92,8 +116,10 @@ def _estimate(tiling: Tiling, shape: MatmulShape, gpu: Gpu) -> float:
     """Whole waves of tiles, times a tile's arithmetic, its loads, which weigh more as it shrinks, and its epilogue."""
     tiles = shape.batches * cdiv(shape.M, tiling.m) * cdiv(shape.N, tiling.n) * tiling.splits
     width = tiling.n * shape.products
-    main_loop = shape.K / tiling.splits * (tiling.m * width + 64 * (tiling.m + width))
-    epilogue = 256 * (tiling.m * width + 1024) * (2 if tiling.splits > 1 else 1)
+    # On an H200, two programs on an SM hide a fifth of each other's loads and a third of each other's epilogues.
+    loads, stores = (52, 180) if tiling.residents > 1 else (64, 256)
+    main_loop = shape.K / tiling.splits * (tiling.m * width + loads * (tiling.m + width))
+    epilogue = stores * (tiling.m * width + 1024) * (2 if tiling.splits > 1 else 1)
     return cdiv(tiles, gpu.multiprocessors) * (main_loop + epilogue)
 
 
@@ -110,14 +136,14 @@ def _tiling(m: int, n: int, shape: MatmulShape, gpu: Gpu) -> Tiling | None:
     stage_bytes = (m + n * shape.products) * k * shape.itemsize
     warps = 8 if area >= 128 * 128 or (area >= 128 * 64 and m == 128) or not shape.vectorized else 4
     if tma:
-        slices, staging = _slices(m, n, shape)
-        # Two small tiles share an SM where they can, so that one's epilogue overlaps the other's loads.
-        for residents in (2, 1) if area <= 128 * 64 else (1,):
-            stages = min(
-                (gpu.shared_memory // residents - staging - 1024) // stage_bytes, 4 if area >= 128 * 256 else 5
-            )
+        # Two tiles share an SM where they can, so that one's epilogue overlaps the other's main loop.
+        paired = area <= 128 * 64 or (area == 128 * 128 and gpu.capability == 90 and _is_light(shape))
+        for residents in (2, 1) if paired else (1,):
+            slices, staging = _slices(m, n, shape, residents)
+            stages = (gpu.shared_memory // residents - staging - 1024) // stage_bytes
             if stages >= 3:
-                return Tiling(m, n, k, stages, warps, slices=slices, residents=residents)
+                most = 4 if area >= 128 * 256 else 5
+                return Tiling(m, n, k, min(stages, most), 4 if residents > 1 else warps, 1, slices, residents)
         return None
     # AMD's pipeline is built for two stages. On NVIDIA's cards, leave room for a second block where there is any.
     wanted = 2 if gpu.vendor == "amd" else 3 if area >= 128 * 128 or not shape.tensor_cores else 4
@@ -151,10 +177,16 @@ def _splits(tiles: int, k_blocks: int, gpu: Gpu) -> int:
     return cdiv(k_blocks, cdiv(k_blocks, splits))
 
 
-def _slices(m: int, n: int, shape: MatmulShape) -> tuple[int, int]:
+def _is_light(shape: MatmulShape) -> bool:
+    stored, loaded, cheap = shape.epilogue
+    return cheap and stored == 2 and not loaded and shape.products == 1
+
+
+def _slices(m: int, n: int, shape: MatmulShape, residents: int) -> tuple[int, int]:
     """How many column slices the epilogue takes, and the shared memory that one slice needs."""
     stored, loaded, cheap = shape.epilogue
-    slices, budget = 1, 32768 if cheap else 16384  # a costly activation needs the registers of a narrower slice
+    # A costly activation needs the registers of a narrower slice.
+    slices, budget = 1, 32768 if cheap and (residents == 1 or loaded) else 16384
     while n // slices > 32 and m * n // slices * (stored + loaded) * shape.products > budget:
         slices *= 2
     return slices, m * n // slices * (stored + loaded)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusedact.triton_kernels.language import jit, tl
@@ -23,6 +24,32 @@ class Window(NamedTuple):
             return None
         strides = [a * b for a, b in zip(input.strides[-2:], self.stride)]
         return input._replace(shape=(*input.shape[:-2], *output.shape[-2:]), strides=(*input.strides[:-2], *strides))
+
+
+class Stencil(NamedTuple):
+    """Which inputs make a strip. Forward and the input's gradient differ only in this."""
+
+    advance: int  # input rows from one strip to the next
+    terms: Sequence[Sequence[int | None]]  # [row of the strip][filter row]: the input row, from the strip's start
+    columns: tuple[int, int, int, int]  # a, b, c, d: output column x and filter column t read (a x + b t + c) / d
+    fan_out: int  # output channels that read one input channel
+    fan_in: int  # input channels that one output channel sums
+
+    @staticmethod
+    def forward(window: Window, height: int, strip: int, multiplier: int) -> Stencil:
+        """For filters of this height."""
+        (stride_h, stride_w), (top, left), (dilation_h, dilation_w) = window
+        terms = [[i * stride_h + tap * dilation_h - top for tap in range(height)] for i in range(strip)]
+        return Stencil(strip * stride_h, terms, (stride_w, dilation_w, -left, 1), multiplier, 1)
+
+    @staticmethod
+    def backward(window: Window, height: int, strip: int, multiplier: int) -> Stencil:
+        """The input's gradient as a gather from dz, where a scatter would need atomics."""
+        (stride_h, stride_w), (top, left), (dilation_h, dilation_w) = window
+        advance = max(1, strip // stride_h)
+        reach = [[i + top - tap * dilation_h for tap in range(height)] for i in range(advance * stride_h)]
+        terms = [[None if row % stride_h else row // stride_h for row in rows] for rows in reach]
+        return Stencil(advance, terms, (1, -dilation_w, left, stride_w), 1, multiplier)
 
 
 class Image(NamedTuple):

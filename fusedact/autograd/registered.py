@@ -68,7 +68,7 @@ def _decision(problem: Problem, route: str, *environment: Any) -> Decision:
 
 
 def current_decision(problem: Problem, route: str) -> Decision:
-    return _decision(problem, route, STATE.epoch, torch.backends.mkldnn.enabled)
+    return _decision(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
 
 
 @lru_cache(1024)
@@ -79,7 +79,7 @@ def _plan(problem: Problem, route: str, *environment: Any) -> Plan:
 
 
 def _current_plan(problem: Problem, route: str) -> Plan:
-    return _plan(problem, route, STATE.epoch, torch.backends.mkldnn.enabled)
+    return _plan(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
 
 
 def _spread(present: Sequence[Any], slots: Sequence[Any]) -> list[Any]:

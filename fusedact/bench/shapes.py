@@ -53,6 +53,26 @@ def convolutions(gpu: bool) -> list[Case]:
     ]
 
 
+def growth(gpu: bool) -> list[Case]:
+    """Each kind at a usual size, and at ten times as many rows."""
+    rows, batch = (16384, 64) if gpu else (512, 4)
+    return [
+        case
+        for times in (1, 10)
+        for case in (
+            linear("Linear", rows * times, 512, 1024, "gelu"),
+            block("MLP", rows * times, 256, 1024, "gelu"),
+            convolution("Convolution", batch * times, 28, None, 192, 3, 1, "relu6", channels_last=True),
+        )
+    ]
+
+
+def calls(gpu: bool) -> list[Case]:
+    """So small that their wall time is the host's. On Hopper, the last one takes TMA descriptors."""
+    tiny = linear("Tiny", 2, 16, 16, "relu"), convolution("Tiny", 1, 4, 16, 16, 1, 1, "relu6", channels_last=True)
+    return [*tiny, linear("Small", 8192, 64, 256, "relu")] if gpu else [*tiny]
+
+
 def sample(gpu: bool) -> list[Case]:
     """A few of each kind, for a run of about a minute."""
     wanted = ["1x1/1 64 to 256 at", "3x3/1 128 to 128", "3x3/1 depthwise 144", "1x1/1 24 to 144", "5x5/1 depthwise 240"]

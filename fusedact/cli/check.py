@@ -33,6 +33,7 @@ def cases(gpu: bool) -> list[Case]:
         Case("bias_activation 70x90", "bias_activation", "mish", {"input": (70, 90), "bias": (90,)}),
         convolution("conv2d", 2, 10, 16, 24, 3, 1, "silu", channels_last=True, residual=True),
         convolution("depthwise_conv2d", 2, 10, None, 16, 3, 2, "silu", channels_last=True),
+        convolution("depthwise_conv2d", 2, 10, None, 16, 3, 1, "silu", channels_last=False),
         block("mlp", rows, 64, 256, "gelu_tanh"),
         block("gated_mlp", rows, 64, 256, "silu", gated=True),
         Case("gated_activation 70x90", "gated_activation", "gelu", {"gate": (70, 90), "up": (70, 90)}),

@@ -12,17 +12,16 @@ from torch import Tensor
 from fusedact.activations import Activation
 
 
-def linear(device: torch.device, activation: Activation, bias: Any, residual: bool) -> Callable[..., Tensor] | None:
+def linear(activation: Activation, bias: Any, residual: bool) -> Callable[..., Tensor] | None:
     """A kernel of (input, weight, bias, residual), or None.
 
-    cuBLASLt's GELU is the tanh form. Its relu is left unused because nothing promises that it keeps NaN.
+    cuBLASLt's GELU is the tanh form. Its relu is left unused: nothing promises that it keeps NaN, and ours is as fast.
     """
     if residual:
         return None
     if activation.name == "linear":
         return lambda input, weight, bias, _: F.linear(input, weight, bias)
-    on_nvidia = device.type == "cuda" and torch.version.hip is None
-    if activation.name != "gelu_tanh" or bias is None or not on_nvidia or not hasattr(torch, "_addmm_activation"):
+    if activation.name != "gelu_tanh" or bias is None or torch.version.hip or not hasattr(torch, "_addmm_activation"):
         return None
 
     def run(input: Tensor, weight: Tensor, bias: Tensor, _: None) -> Tensor:

@@ -50,6 +50,7 @@ class Forward(NamedTuple):
     run: Callable[..., Any]
     description: str
     tilings: tuple[Tiling, ...] = ()  # of its matmuls on the Triton route
+    passes: int = 0  # over the tail, after a vendor's kernel
 
 
 class Work(NamedTuple):
@@ -63,6 +64,7 @@ class Work(NamedTuple):
     products: int = 1
     faster_vendor: bool = False  # the library route's product is faster than PyTorch's default
     saves_memory: bool = False  # the fused routes keep less for backward
+    broadcast_ops: int = 0  # of the tail's ops
 
 
 class Op(ABC):

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedact.activations import Activation
-from fusedact.library import onednn
+from fusedact.library import cudnn, onednn
 from fusedact.ops.base import Forward, Layouts, Problem
-from fusedact.ops.layer import INPUT, RESIDUAL, WEIGHT, Layer
+from fusedact.ops.layer import BIAS, INPUT, RESIDUAL, WEIGHT, Layer
 from fusedact.triton_kernels.convolution import Window, plan_convolution
 from fusedact.triton_kernels.depthwise import plan_depthwise, plan_input_gradient
 from fusedact.triton_kernels.depthwise_weight import plan_weight_gradient
@@ -49,11 +49,8 @@ class Conv2d(Layer):
     @classmethod
     def of(cls, stride: Any, padding: Any, dilation: Any, groups: Any) -> Conv2d:
         """From the arguments of `conv2d`."""
-        if not is_dynamo_compiling() and list not in (type(stride), type(padding), type(dilation)):
-            try:
-                return _cached(cls, stride, padding, dilation, groups)
-            except TypeError:  # a list inside a tuple, or an error that the next line raises again
-                pass
+        if not is_dynamo_compiling() and _usual(stride) and _usual(padding) and _usual(dilation) and _usual(groups):
+            return _cached(cls, stride, padding, dilation, groups)
         return cls(*_geometry(stride, padding, dilation, groups))
 
     @property
@@ -161,8 +158,14 @@ class Conv2d(Layer):
     def vendor(self, problem: Problem, activation: Activation, residual: bool) -> Forward | None:
         input, weight = problem.layouts[:2]
         padding, rest = self._symmetric(input.shape, weight.shape)
-        if problem.device.type != "cpu" or rest is not None or len(input.shape) != 4 or input.numel == 0:
+        if rest is not None or len(input.shape) != 4 or input.numel == 0:
             return None
+        if problem.device.type != "cpu":
+            output, skip = problem.outputs[0], problem.layouts[RESIDUAL]
+            fits = _is_channels_last(output) and output.numel < 2**31 and (not residual or skip.aligned)
+            if activation.name != "relu" or not fits or not cudnn.has_fused_relu(input, weight, problem.layouts[BIAS]):
+                return None
+            return Forward(cudnn.convolution_relu(self.stride, padding, self.dilation, 1), "cuDNN")
         geometry = padding, self.stride, self.dilation, self.group_count(input.shape)
         kernel = onednn.convolution(problem.layouts, problem.outputs[0], geometry, activation, residual)
         return Forward(kernel, "oneDNN") if kernel and _is_channels_last(problem.outputs[0]) else None
@@ -219,7 +222,13 @@ class DepthwiseConv2d(Conv2d):
         return input[-3]
 
 
-@lru_cache(256, typed=True)
+def _usual(value: Any) -> bool:
+    """Whether it is safe as a cache's key, to which 2.0 and 2 would be the same."""
+    kind = type(value)
+    return kind is int or kind is str or (kind is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int)
+
+
+@lru_cache(256)
 def _cached(cls: type[Conv2d], *arguments: Any) -> Conv2d:
     return cls(*_geometry(*arguments))
 

@@ -133,4 +133,5 @@ class Layer(Op):
         inside = bias is None or (scale is None and self.per_channel(bias, weight))
         adds_bias = not inside or (bias is not None and kind != "matmul" and problem.device.type != "cpu")
         tail_ops = adds_bias + (scale is not None) + (residual is not None) + (problem.activation != LINEAR)
-        return Work(kind, 2 * depth * y.numel, nbytes(*problem.layouts, *problem.outputs), nbytes(y), tail_ops)
+        moved, broadcast_ops = nbytes(*problem.layouts, *problem.outputs), adds_bias + (scale is not None)
+        return Work(kind, 2 * depth * y.numel, moved, nbytes(y), tail_ops, broadcast_ops=broadcast_ops)

@@ -67,7 +67,7 @@ def _then_one_pass(layer: Layer, problem: Problem) -> Forward:
         outputs = one_pass((u,), (scale, bias, residual, slope), overwrite)
         return outputs[0], outputs[1], product and u
 
-    return Forward(run, "PyTorch's kernel, then one Triton pass")
+    return Forward(run, "PyTorch's kernel, then one Triton pass", passes=1)
 
 
 def _finish_in_place(

@@ -72,7 +72,7 @@ class Matmul(Layer):
             rows = math.prod(input.shape[:-1])
             kernel, vendor = onednn.linear(rows, weight.permute(1, 0), activation, residual), "oneDNN"
         else:
-            kernel, vendor = cublas.linear(problem.device, activation, problem.layouts[BIAS], residual), "cuBLASLt"
+            kernel, vendor = cublas.linear(activation, problem.layouts[BIAS], residual), "cuBLASLt"
         if kernel is None:
             return None
         return Forward(lambda input, weight, *rest: kernel(input, self.rows(weight), *rest), vendor)

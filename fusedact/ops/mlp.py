@@ -130,8 +130,10 @@ class Mlp(Op):
         layouts = problem.layouts
         if not all(layouts[index].numel for index in self.factors):
             return self.library(problem, None)
+        last = LINEAR_OP.library(_last(problem), gpu)  # cuBLAS is the faster where it leaves nothing to fuse
+        last = LINEAR_OP.triton(_last(problem), gpu) if last.passes else last
         if layouts[UP_WEIGHT] is None:
-            return _join(problem, _plain(problem, LINEAR_OP.triton, gpu, block), LINEAR_OP.triton(_last(problem), gpu))
+            return _join(problem, _plain(problem, LINEAR_OP.triton, gpu, block), last)
         hidden = _dense_output(layouts, GATE_WEIGHT)
         dtypes = (hidden.dtype, *(layout and layout.dtype for layout in problem.outputs[2:]))
         biases = layouts[GATE_BIAS], layouts[UP_BIAS]
@@ -142,7 +144,7 @@ class Mlp(Op):
         def first(input: Tensor, gate_weight: Tensor, gate_bias: Any, up_weight: Tensor, up_bias: Any) -> Sequence[Any]:
             return kernel((input, gate_weight, up_weight), (gate_bias, up_bias))
 
-        return _join(problem, Forward(first, kernel.name, kernel.tilings), LINEAR_OP.triton(_last(problem), gpu))
+        return _join(problem, Forward(first, kernel.name, kernel.tilings), last)
 
     def library(self, problem: Problem, gpu: Gpu | None) -> Forward:
         last = LINEAR_OP.library(_last(problem), gpu)
@@ -161,7 +163,7 @@ class Mlp(Op):
             gating = _plan_gating(problem.activation, Layout.of(gate), Layout.of(up))
             return gating((gate, up), (None, None), 0 if problem.outputs[2] is None else None)[0], gate, up
 
-        return _join(problem, Forward(first, gate_layer.description), last)
+        return _join(problem, Forward(first, gate_layer.description, passes=1), last)
 
     def work(self, problem: Problem) -> Work:
         layouts = problem.layouts
@@ -211,8 +213,8 @@ def _last(problem: Problem) -> Problem:
 
 def _plain(problem: Problem, route: Callable[..., Forward], *arguments: Any) -> Forward:
     layer = _layer(problem, GATE_WEIGHT, problem.activation)
-    run, description, tilings = route(layer._replace(outputs=(layer.outputs[0], problem.outputs[2], None)), *arguments)
-    return Forward(lambda input, weight, bias, *_: run(input, weight, bias, None, None, None), description, tilings)
+    forward = route(layer._replace(outputs=(layer.outputs[0], problem.outputs[2], None)), *arguments)
+    return forward._replace(run=lambda input, weight, bias, *_: forward.run(input, weight, bias, None, None, None))
 
 
 def _join(problem: Problem, first: Forward, last: Forward) -> Forward:
@@ -223,7 +225,7 @@ def _join(problem: Problem, first: Forward, last: Forward) -> Forward:
         y = last.run(hidden[0], tensors[DOWN_WEIGHT], tensors[DOWN_BIAS], None, tensors[RESIDUAL], None)[0]
         return y, problem.outputs[1] and hidden[0], *hidden[1:]
 
-    return Forward(run, f"{first.description}; then {last.description}", first.tilings + last.tilings)
+    return Forward(run, f"{first.description}; then {last.description}", first.tilings + last.tilings, first.passes)
 
 
 GATED_ACTIVATION, MLP, GATED_MLP = GatedActivation(), Mlp(), GatedMlp()

@@ -1,6 +1,6 @@
 """Which route is faster: a small model of arithmetic, memory traffic and launch cost.
 
-Each constant names its source. None of the GPU ones was measured by this project; `tune` overrides the model.
+Each constant names its source. "Measured" ones are from an H200 in bfloat16. `tune` overrides the model.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ class Rates(NamedTuple):
 
 
 # For each SM, by compute capability: the vendors' peak figures for the A100, RTX 3090, RTX 4090, H100 SXM, B200,
-# RTX 5090 and MI300X, of which a kernel is assumed to reach 80% in arithmetic and 90% in bandwidth.
+# RTX 5090 and MI300X, of which a kernel reaches 80% in arithmetic and 90% in bandwidth: measured, 78% and 87%.
 _PEAKS = {
     ("nvidia", 80): Rates(312e12 / 108, 2.04e12 / 108),
     ("nvidia", 86): Rates(71e12 / 82, 0.94e12 / 82),
@@ -33,15 +33,15 @@ _PEAKS = {
 }
 TF32_RATE, FLOAT32_RATE = 1 / 2, 1 / 15  # of the 16-bit rate, on the A100 and H100: the same datasheets
 
-# Host seconds. The first two are the Triton project's published figures for a directly called kernel, without and with
-# TMA descriptors, plus an allocation. The others are round assumptions, of the order that they have on a CPU.
-TRITON_LAUNCH, TMA_LAUNCH = 9e-6, 20e-6
-TORCH_LAUNCH = 7e-6
+# Host seconds, measured: for a launch and its allocation, less the lookup that every route pays.
+TRITON_LAUNCH, TMA_LAUNCH = 13e-6, 20e-6
+PRODUCT_LAUNCH, POINTWISE_LAUNCH = 14e-6, 7e-6  # PyTorch's
 PYTHON_BACKWARD = 60e-6  # what a Function's Python costs over autograd's own nodes, forward and backward together
+KERNEL_START = 2.5e-6  # on the card, measured: what a second small kernel adds
 
-# The share of a pointwise pass's time that an epilogue still costs, since it does not overlap the tensor cores:
-# gelu's 13 instructions an element (counted in SASS), of the 39 that an H100 can run in one pass's time.
-EPILOGUE_SHARE = 1 / 3
+# Measured, as shares of a pointwise pass's time. An epilogue with transcendentals overlaps the tensor cores in part.
+EPILOGUE_SHARE = 0.4
+BROADCAST_PASS = 2.5  # eager adds a convolution's bias, or multiplies by a scale, with narrow loads
 
 # On a CPU, the tails from which working in place repays the library route's Python. In training it saves only one
 # allocation, so that has to be one that the C library maps afresh. Measured on two AMD EPYC cores with AVX2.
@@ -98,31 +98,31 @@ def _gpu_seconds(problem: Problem, work: Work, gpu: Gpu) -> dict[str, float]:
     precision = 1 if problem.dtype != torch.float32 else TF32_RATE if problem.tf32 else FLOAT32_RATE
     rate, bandwidth = 0.8 * peak.flops * precision * gpu.multiprocessors, 0.9 * peak.bytes * gpu.multiprocessors
     arithmetic, traffic, sweep = work.flops / rate, work.bytes / bandwidth, work.tail_bytes / bandwidth
-    vendor = max(arithmetic, traffic)
     products = 0 if work.kind == "pointwise" else work.products
-    fused_pass = min(1, work.tail_ops)
+    vendor, one_pass = max(arithmetic, traffic) * bool(products), 2 * sweep + KERNEL_START
+    epilogue = 2 * sweep * EPILOGUE_SHARE * (not problem.activation.definition.cheap and bool(products))
 
-    epilogue = 2 * sweep * EPILOGUE_SHARE * (problem.activation.name != "linear" and work.kind != "pointwise")
-    tilings = problem.op.triton(problem, gpu).tilings
+    tilings, passes = problem.op.triton(problem, gpu).tilings, problem.op.library(problem, gpu).passes
+    ours = arithmetic / _efficiency(problem, work, gpu, tilings) + epilogue
     card = {
-        "unfused": (vendor if products else 0) + 2 * sweep * work.tail_ops,
-        "triton": max(arithmetic / _efficiency(problem, work, gpu, tilings) + epilogue, traffic),
-        "library": vendor + 2 * sweep * fused_pass * bool(products),
+        "unfused": vendor + one_pass * work.tail_ops + 2 * sweep * (BROADCAST_PASS - 1) * work.broadcast_ops,
+        "library": vendor + (one_pass * passes or epilogue / 2),
+        "triton": max(ours, traffic),
     }
+    vendors_products = products - len(tilings) if tilings else 0
     host = {
-        "unfused": TORCH_LAUNCH * (products + work.tail_ops),
-        "triton": sum(map(_launch_seconds, tilings)) or TRITON_LAUNCH,
-        "library": TORCH_LAUNCH * products + TRITON_LAUNCH,
+        "unfused": PRODUCT_LAUNCH * products + POINTWISE_LAUNCH * work.tail_ops,
+        "library": PRODUCT_LAUNCH * products + TRITON_LAUNCH * passes,
+        "triton": (sum(map(_launch_seconds, tilings)) or TRITON_LAUNCH) + PRODUCT_LAUNCH * vendors_products,
     }
     if problem.training:
         # In sweeps over the tail: each of eager's ops reads two tensors and writes one, and a bias reads one more. The
-        # fused pass does all of that in three, and a block's matmul epilogue in one.
-        sweeps = {"unfused": 3 * work.tail_ops + 1, "triton": 1 if work.products > 1 else 3, "library": 3}
+        # fused pass does all of that in three.
+        sweeps = {"unfused": 3 * work.tail_ops + 1, "triton": 3, "library": 3}
         for route in card:
-            card[route] += 2 * vendor * bool(products) + sweep * (sweeps[route] if work.tail_ops else 1)
-            host[route] += TORCH_LAUNCH * (2 * products + 1) + (
-                TORCH_LAUNCH * work.tail_ops if route == "unfused" else PYTHON_BACKWARD
-            )
+            card[route] += 2 * vendor + sweep * (sweeps[route] if work.tail_ops else 1)
+            host[route] += PRODUCT_LAUNCH * 2 * products + POINTWISE_LAUNCH
+            host[route] += POINTWISE_LAUNCH * work.tail_ops if route == "unfused" else PYTHON_BACKWARD
     if tilings and problem.tf32 and gpu.has_tf32(problem.dtype):
         del card["triton"]  # it truncates its operands to TF32, which biases the result towards zero
     return {route: max(card[route], host[route]) for route in card}
