@@ -14,7 +14,7 @@ from benchmarks import peers
 from fusedact.bench import harness, shapes
 from fusedact.bench.harness import MODES, Field, Row
 
-GROUPS = {"layers": shapes.layers, "blocks": shapes.blocks, "convolutions": shapes.convolutions}
+GROUPS = {name: getattr(shapes, name) for name in ("layers", "blocks", "convolutions", "growth", "calls")}
 
 
 class Job(NamedTuple):

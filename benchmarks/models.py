@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 
 import fusedact
-from fusedact.bench.harness import MODES, Field, require_equal
+from fusedact.bench.harness import MODES, TOLERANCE, Field, relative_error
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,19 @@ def prepare(case: ModelCase, device: torch.device, dtype: torch.dtype, compiling
     elif compiling and device.type == "cuda":
         variants["compile"] = partial(torch.compile, dynamic=False)
 
-    steps, first_call, results = {}, {}, {}
+    steps, first_call, errors = {}, {}, {}
+    wide = copy.deepcopy(model).float()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact = _step(wide, wide, x if case.training else x.float(), case.training)
+    del wide
     for name, variant in variants.items():
         twin, start = copy.deepcopy(model), time.perf_counter()
         steps[name] = partial(_step, variant(twin), twin, x, case.training)
-        results[name] = steps[name]()
+        errors[name] = relative_error(steps[name](), exact)
         first_call[name] = round(time.perf_counter() - start, 2)
-        require_equal(f"{name} on {case.name}", results[name], results["eager"], dtype)
-    del results
+        # In 16 bits a deep random network amplifies every rounding, so eager's own error is the yardstick.
+        if not errors[name] <= (TOLERANCE[dtype] if dtype == torch.float32 else 1.5 * errors["eager"]):
+            raise ArithmeticError(f"{case.name} was not timed: its errors against float32 are {errors}")
     with fusedact.record() as calls:
         steps["fusedact"]()
     facts = {
@@ -80,6 +85,7 @@ def prepare(case: ModelCase, device: torch.device, dtype: torch.dtype, compiling
         "mode": MODES[case.training],
         "route": ", ".join(f"{count} {route}" for route, count in Counter(call.route for call in calls).most_common()),
         "first_call_seconds": first_call,
+        "errors": {name: float(f"{error:.2g}") for name, error in errors.items()},
         "failures": {},
     }
     return Field(steps, facts)
