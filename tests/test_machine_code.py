@@ -14,6 +14,11 @@ TARGETS = ["sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "gfx942"]
 WIDE_LOADS = r"UTMALDG|LDG.*\.128"
 
 
+@pytest.fixture(autouse=True)
+def _backward_epilogues_at_any_size(monkeypatch):
+    monkeypatch.setattr("fusedact.policy.cost.LARGEST_BACKWARD_EPILOGUE", 2**40)
+
+
 def launched(call, target="sm_90", dtype=torch.bfloat16, training=False):
     """The launches of `call(tensor)`, where `tensor(*shape)` is on the card, and channels_last if it is 4-D."""
 

@@ -52,6 +52,12 @@ def test_sizes_that_reach_the_large_kernels(world, op, dtype, activation):
 
 
 @blocks
+def test_a_large_blocks_backward_is_a_matmul_and_one_pass(triton, op, monkeypatch):
+    monkeypatch.setattr("fusedact.policy.cost.LARGEST_BACKWARD_EPILOGUE", 100)
+    triton.check(op, block(op, (13,)), kernels=["matmul_pointer"] * 2 + ["pointwise_kernel"] * 2)
+
+
+@blocks
 @pytest.mark.parametrize("activation", ["silu", "relu", "neg"])
 def test_any_tensor_alone_can_train_or_be_frozen(world, op, activation):
     arguments = block(op, activation=activation)

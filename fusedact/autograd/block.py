@@ -16,6 +16,7 @@ from fusedact.ops.base import Problem
 from fusedact.ops.epilogue import LINEAR, activate
 from fusedact.ops.matmul import as_matrix, input_gradient, weight_gradient
 from fusedact.ops.mlp import DOWN_BIAS, DOWN_WEIGHT, GATE_BIAS, GATE_WEIGHT, INPUT, RESIDUAL, UP_BIAS, UP_WEIGHT
+from fusedact.policy import cost
 from fusedact.triton_kernels.launch import Gpu
 from fusedact.triton_kernels.layout import Layout, layout_of
 from fusedact.triton_kernels.matmul_plan import plan_matmul
@@ -50,8 +51,8 @@ def _plan_gating(problem: Problem, gpu: Gpu, dy: Layout, *operands: Any) -> Stag
 class FusedBlockFunction(FusedFunction):
     """mlp and gated_mlp.
 
-    On the Triton route, the kernel for `dy @ down_weight` applies the derivative, sums the first biases' gradients and
-    rebuilds the second layer's input, all in its epilogue.
+    One epilogue applies the derivative, sums the first biases' gradients and rebuilds the second layer's input. It is
+    a pass after `dy @ down_weight`, or for a small block on the Triton route, part of that matmul.
     """
 
     @staticmethod
@@ -130,14 +131,15 @@ def _plan_middle(
         rebuild = gate is not None and needs[DOWN_WEIGHT]
         epilogue = rules.layer_epilogue(activation, output, first, operands, gate is not None, rebuild)
     kernel: Any
-    if route == "triton":
+    one_kernel = route == "triton" and output.numel <= cost.LARGEST_BACKWARD_EPILOGUE
+    if one_kernel:
         kernel = plan_matmul(dy, [weight], epilogue, gpu, tf32=problem.tf32)
     else:
         kernel = plan_pointwise([output], epilogue)
 
     def run(dy: Tensor, weight: Tensor, hidden: Any, gate: Any, up: Any) -> Sequence[Any]:
         operands = (gate, up) if gated else (hidden if reads_hidden else gate, None, None, None)
-        if route == "triton":
+        if one_kernel:
             results = kernel((dy, weight), operands)
         else:
             results = kernel((input_gradient(route, dy, weight),), operands, 0 if epilogue.dtypes[0] else None)

@@ -43,6 +43,10 @@ KERNEL_START = 2.5e-6  # on the card, measured: what a second small kernel adds
 EPILOGUE_SHARE = 0.4
 BROADCAST_PASS = 2.5  # eager adds a convolution's bias, or multiplies by a scale, with narrow loads
 
+# In hidden elements. A block's backward epilogue leaves the tensor cores idle while it loads and sums: measured on
+# large blocks, cuBLAS and one pass take 0.65 to 0.95 of its time. Up to here, the launch that it saves counts more.
+LARGEST_BACKWARD_EPILOGUE = 2**22
+
 # On a CPU, the tails from which working in place repays the library route's Python. In training it saves only one
 # allocation, so that has to be one that the C library maps afresh. Measured on two AMD EPYC cores with AVX2.
 CPU_INFERENCE_TAIL = 2**20
