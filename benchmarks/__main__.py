@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import datetime
 import json
+import math
 import os
 import re
 import subprocess
@@ -52,6 +53,14 @@ def main() -> None:
         "--output", type=Path, help="write here instead of benchmarks/results/, and leave the docs alone"
     )
     options = parser.parse_args()
+    if options.workers < 1 or not 0 <= options.seconds < math.inf:
+        parser.error("--workers must be at least 1, and --seconds at least 0")
+    if options.output and options.output.is_dir():
+        parser.error(f"--output must name a file, and {options.output} is a folder")
+    try:
+        re.compile(options.only)
+    except re.error as error:
+        parser.error(f"--only is not a regular expression: {error}")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
     start, device, dtype = (

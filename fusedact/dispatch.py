@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
-    _get_cudnn_enabled,
     _get_fp32_precision_getter,
     _get_mkldnn_enabled,
     _get_tracing_state,
@@ -26,6 +25,7 @@ from torch.compiler import is_dynamo_compiling
 from fusedact.activations import Activation, ActivationLike, resolve
 from fusedact.autograd.registered import FUNCTIONS, allows_tf32, current_decision
 from fusedact.autograd.rules import PLAIN_TYPES, is_plain
+from fusedact.library import cudnn
 from fusedact.ops.base import Op, Problem
 from fusedact.ops.epilogue import activate
 from fusedact.policy.decision import Decision, choose, refuse, unfused_because, unsupported
@@ -54,7 +54,7 @@ def dispatch(op: Op, activation: ActivationLike, tensors: Sequence[Any]) -> Tens
     # Everything that a plan depends on. Building and hashing this is most of a call's overhead.
     key = signature(tensors)
     if key is not None:
-        backends = _get_fp32_precision_getter("cuda", op.precision_flag), _get_mkldnn_enabled(), _get_cudnn_enabled()
+        backends = _get_fp32_precision_getter("cuda", op.precision_flag), _get_mkldnn_enabled(), cudnn.is_allowed()
         key += op, activation, STATE.route, STATE.fuse_training, STATE.epoch, autocast, is_grad_enabled(), backends
     entry = _entries.get(key)
     if entry is None:

@@ -179,11 +179,25 @@ def test_a_cached_geometry_does_not_admit_its_equal_in_floats():
         ({"weight": (16, 4, 1, 1), "input": (2, 4, 6, 6)}, "Triton pass"),
     ],
 )
-def test_where_cudnn_applies_the_relu(change, kernel):
+def test_where_cudnn_applies_the_relu(change, kernel, monkeypatch):
     pytest.importorskip("triton")
     shapes = {"input": (2, 8, 6, 6), "weight": (16, 8, 1, 1), "bias": (16,)} | change
     tensors = {name: torch.empty(shape, dtype=torch.float16, device="meta") for name, shape in shapes.items()}
     tensors = {name: t.contiguous(memory_format=CHANNELS_LAST) if t.dim() == 4 else t for name, t in tensors.items()}
     with fusedact.testing.compiled_for("sm_90"), fusedact.options(route="library"), fusedact.record() as calls:
-        fusedact.conv2d(**tensors, activation="relu")
-    assert calls[0].reason.endswith(kernel)
+        for deterministic in (False, True):
+            monkeypatch.setattr(torch.backends.cudnn, "deterministic", deterministic)
+            fusedact.conv2d(**tensors, activation="relu")
+    assert calls[0].reason.endswith(kernel) and calls[1].reason.endswith("Triton pass")
+
+
+@pytest.mark.parametrize(("row", "padding", "value"), [(7, 1, torch.inf), (15, 1, torch.inf), (0, 0, torch.nan)])
+def test_a_pixel_reaches_only_the_filter_gradients_that_read_it(triton, row, padding, value):
+    x, weight = torch.ones(1, 2, 16, 5).contiguous(memory_format=CHANNELS_LAST), torch.ones(2, 1, 3, 3)
+    x[0, 0, row, 2] = value
+    patches = F.pad(x, [padding] * 4).unfold(2, 3, 1).unfold(3, 3, 1)
+    weight = triton.tensor(weight, grad=True)
+    y = fusedact.depthwise_conv2d(x.to(triton.device), weight, padding=padding)
+    y.backward(torch.ones_like(y))
+    assert triton.launches[-1] == SLIDING[-1]
+    torch.testing.assert_close(weight.grad[:, 0].cpu(), patches.sum((0, 2, 3)), equal_nan=True)

@@ -132,5 +132,7 @@ def test_cudnns_relu_keeps_nan_in_every_layer_that_uses_it(dtype):
         for case in cases:
             tensors = case.tensors(GPU, dtype)
             tensors["input"][0, 0, 0, 0] = tensors["bias"][1] = torch.nan
-            harness.require_equal(case.name, [case.fused(**tensors)], [case.eager(**tensors)], dtype)
+            expected = case.eager(**tensors)
+            torch.full_like(expected, torch.nan)  # the next output's memory, which PyTorch also hands cuDNN to read
+            harness.require_equal(case.name, [case.fused(**tensors)], [expected], dtype)
     assert sum(call.reason.endswith("cuDNN") for call in calls) == len(cases) - 1  # the first layer has 3 channels

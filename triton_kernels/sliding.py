@@ -192,6 +192,7 @@ def sliding_weight_kernel(
     offs_n = tl.program_id(0).to(INDEX) * BLOCK_N + tl.arange(0, BLOCK_N)
     mask_n = offs_n < multiple(channels, UNIT)
     start, first, end = _steps(tl.program_id(1).to(INDEX), strips, dz_image.height, SCHEDULE)
+    end_row = tl.minimum(end * STRIP, dz_image.height)
 
     accs: tl.tuple = ()
     for _ in tl.static_range(FILTER_H * FILTER_W):
@@ -213,7 +214,9 @@ def sliding_weight_kernel(
                 for j in tl.static_range(ADVANCE):
                     for i in tl.static_range(len(dzs)):
                         if SCHEDULE.taps[j][i] == tap // FILTER_W:
-                            acc += pixels[j * FILTER_W + tap % FILTER_W].to(tl.float32) * dzs[i].to(tl.float32)
+                            term = pixels[j * FILTER_W + tap % FILTER_W].to(tl.float32) * dzs[i].to(tl.float32)
+                            row = step * STRIP + i  # a masked row of dz would turn an infinite pixel into NaN
+                            acc = tl.where((row >= first * STRIP) & (row < end_row), acc + term, acc)
                 updated = updated + (acc,)
             accs, pixels, dzs = updated, ahead, dzs[STRIP:] + fresh
 

@@ -19,6 +19,7 @@ from fusedact.activations import bind
 from fusedact.autograd.block import FusedBlockFunction, GatedActivationFunction
 from fusedact.autograd.function import FusedFunction, is_first_order, restore, save
 from fusedact.autograd.layer import FusedLayerFunction
+from fusedact.library import cudnn
 from fusedact.ops.base import FUSED_DTYPES, Layouts, Op, Problem, conform
 from fusedact.ops.convolution import Conv2d, DepthwiseConv2d
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
@@ -68,7 +69,7 @@ def _decision(problem: Problem, route: str, *environment: Any) -> Decision:
 
 
 def current_decision(problem: Problem, route: str) -> Decision:
-    return _decision(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
+    return _decision(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, cudnn.is_allowed())
 
 
 @lru_cache(1024)
@@ -79,7 +80,7 @@ def _plan(problem: Problem, route: str, *environment: Any) -> Plan:
 
 
 def _current_plan(problem: Problem, route: str) -> Plan:
-    return _plan(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
+    return _plan(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, cudnn.is_allowed())
 
 
 def _spread(present: Sequence[Any], slots: Sequence[Any]) -> list[Any]:

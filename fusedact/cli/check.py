@@ -14,6 +14,7 @@ from rich.table import Column, Table
 import fusedact
 from fusedact.bench.case import Case, block, convolution, linear
 from fusedact.bench.harness import machine, relative_error, steps
+from fusedact.triton_kernels.language import TRITON_VERSION
 
 # Relative error in norm against float64, of float16 results: four of its roundings. All the activations are smooth,
 # because at a kink one rounding can flip a whole gradient.
@@ -41,6 +42,8 @@ def cases(gpu: bool) -> list[Case]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if TRITON_VERSION is None:
+        raise RuntimeError("check runs the Triton kernels, and Triton is not installed: pip install triton")
     gpu = torch.cuda.is_available()
     device = torch.device("cuda" if gpu else "cpu")
     errors = [Column(header, justify="right") for header in ("output", "gradients")]

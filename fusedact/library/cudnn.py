@@ -7,8 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _get_cudnn_deterministic, _get_cudnn_enabled, _get_deterministic_algorithms
 
 from fusedact.triton_kernels.layout import Layout
+
+
+def is_allowed() -> bool:
+    """PyTorch's fused calls heed neither the switch for cuDNN nor those for determinism."""
+    return _get_cudnn_enabled() and not _get_cudnn_deterministic() and not _get_deterministic_algorithms()
 
 
 def has_fused_relu(input: Layout, weight: Layout, bias: Layout | None) -> bool:
@@ -16,7 +22,7 @@ def has_fused_relu(input: Layout, weight: Layout, bias: Layout | None) -> bool:
 
     PyTorch builds the call with cuDNN's frontend, which asks for a relu that keeps NaN.
     """
-    if torch.version.hip or not torch.backends.cudnn.enabled or bias is None or bias.strides != (1,):
+    if torch.version.hip or not is_allowed() or bias is None or bias.strides != (1,):
         return False
     dense = all(x.aligned and x.axes((0, 2, 3, 1)) == ((x.numel, 1),) for x in (input, weight))
     whole_vectors = weight.shape[0] % 8 == weight.shape[1] % 8 == 0 and weight.shape[1] == input.shape[1]
