@@ -47,6 +47,7 @@ def main() -> None:
         help="on which rows to race torch.compile (default: those of `fusedact bench`, and the models)",
     )
     parser.add_argument("--quick", action="store_true", help="only the rows of `fusedact bench`, without max-autotune")
+    parser.add_argument("--routes", action="store_true", help="also race the forced Triton and library routes")
     parser.add_argument("--seconds", type=float, default=0.4, help="for each contender in each row")
     parser.add_argument("--workers", type=int, default=1, help="processes that compile at once, and then time in turns")
     parser.add_argument(

@@ -36,6 +36,7 @@ def select(options: argparse.Namespace, device: torch.device, dtype: torch.dtype
 def _layers(options: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> Iterator[Job]:
     gpu = device.type == "cuda"
     sample, available = {case.name for case in shapes.sample(gpu)}, peers.available(gpu)
+    available |= peers.ROUTES if options.routes else {}
     for group in [name for name in GROUPS if name in options.groups]:
         for case in GROUPS[group](gpu):
             for training in MODES if case.name in sample or not options.quick else ():

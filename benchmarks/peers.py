@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import fusedact
 from fusedact.activations import resolve
 from fusedact.bench.case import Case, Tensors
 from fusedact.bench.harness import Peer
@@ -133,6 +134,18 @@ def quack(case: Case, tensors: Tensors, training: bool) -> Forward:
     return lambda: linear_act_func(x, weight, activation, bias, store_preact=False, tuned=False)[1]
 
 
+def forced(route: str, case: Case, tensors: Tensors, training: bool) -> Forward:
+    """Not a peer: one of our own routes, which shows whether "auto" chose well."""
+    fused = case.fused
+
+    def forward() -> Tensor:
+        with fusedact.options(route=route):
+            return fused(**tensors)
+
+    return forward
+
+
+ROUTES: dict[str, Peer] = {f"fusedact, {route}": partial(forced, route) for route in ("triton", "library")}
 COMPILING = {"compile", "max-autotune", "compile+freezing"}  # these take seconds to minutes a row
 
 

@@ -13,7 +13,6 @@ from fusedact.bench.harness import Row, speedup
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, PAGES = ROOT / "benchmarks" / "results", ROOT / "docs" / "results"
-OURS = ("fusedact", "fusedact, frozen")
 
 
 def save(path: Path, results: dict[str, Any]) -> None:
@@ -38,7 +37,7 @@ def kind(row: Row) -> str:
 
 
 def over_best_peer(row: Row) -> float:
-    return min(speedup(row, over=name) for name in row["contenders"] if name not in OURS)
+    return min(speedup(row, over=name) for name in row["contenders"] if not name.startswith("fusedact"))
 
 
 def sections(results: dict[str, Any]) -> dict[tuple[str, str, str], list[Row]]:
