@@ -70,7 +70,7 @@ def test_bad_shapes():
 
 @pytest.mark.parametrize(("shape", "programs"), [((1500, 24), 1024), ((1500, 200), 30), ((40, 3, 50), 1024)], ids=str)
 def test_a_bias_gradient_from_many_partial_sums(triton, shape, programs, monkeypatch):
-    monkeypatch.setattr("fusedact.triton_kernels.tiling.PROGRAMS", programs)
+    monkeypatch.setattr("fusedact.triton_kernels.tiling.SUMMING_PROGRAMS", programs)
     monkeypatch.setattr(torch.Tensor, "sum_to_size", None)
     dz = triton.randn(*shape)
     expected = dz.double().sum([0, *range(2, dz.dim())], keepdim=True)[0].float()

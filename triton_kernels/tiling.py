@@ -48,7 +48,9 @@ class Tiling(NamedTuple):
         return f"tiles of {self.m}x{self.n}x{self.k}"
 
 
-PROGRAMS = 1024  # enough to fill any card. It is fixed, so that sums have the same order on all of them
+# Enough to fill any card. They are fixed, so that sums have the same order on all of them.
+PROGRAMS = 1024
+SUMMING_PROGRAMS = 768  # each runs for the whole pass, so they must be one wave: an H100 holds six on each of 132 SMs
 
 
 def pointwise_tile(M: int, N: int, summed: set[int | None], terms: int = 1) -> tuple[int, int, int, int | None]:
@@ -59,7 +61,7 @@ def pointwise_tile(M: int, N: int, summed: set[int | None], terms: int = 1) -> t
     if summed == {0}:
         block_n = _snug(N, 128, 16)
         block_m = power_of_two(M, 1, 2048 // block_n)
-        return block_m, block_n, 4, cdiv(cdiv(M, block_m), max(1, PROGRAMS // cdiv(N, block_n)))
+        return block_m, block_n, 4, cdiv(cdiv(M, block_m), max(1, SUMMING_PROGRAMS // cdiv(N, block_n)))
     elements = 4096 if summed else 512 if terms > 1 else 2048
     block_n = _snug(N, 64 if 0 in summed and M >= 64 else elements, 64)
     return power_of_two(M, 1, elements // block_n), block_n, 4, None
