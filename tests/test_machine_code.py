@@ -1,5 +1,7 @@
 """What a card would launch, compiled for it and read back."""
 
+import re
+
 import pytest
 import torch
 
@@ -229,3 +231,13 @@ def test_blocks_do_not_spill_with_any_activation(name):
         lambda t: fusedact.mlp(t(ROWS, 768), t(3072, 768), t(3072), t(768, 3072), None, activation=name), training=True
     )
     assert len(launches) == 2 and not any(launch.spills or launch.serialised for launch in launches)
+
+
+def test_a_row_and_a_column_of_one_stride_each_get_their_own_code():
+    """Triton 3.6 would compile one function for both, which the interpreter cannot show."""
+
+    def call(t):
+        return fusedact.linear(t(48, 16), t(32, 16), t(64)[::2], scale=t(96, 1)[::2])
+
+    (launch,) = launched(call)
+    assert len(re.findall(r"tt\.func .*tile\.load_", launch.kernel.asm["source"])) == 2

@@ -19,6 +19,9 @@ class View(NamedTuple):
     cols: Any
     row_unit: Any  # divides every row stride
     col_unit: Any
+    # len(rows), as a constant. Triton 3.6 tells a function's versions apart by their arguments' leaves, and would
+    # reuse the code for a view whose axes are shared differently between rows and columns.
+    row_axes: Any
 
 
 def view_of(layout: Layout, row_dims: Sequence[int], col_dims: Sequence[int]) -> View:
@@ -28,7 +31,7 @@ def view_of(layout: Layout, row_dims: Sequence[int], col_dims: Sequence[int]) ->
         contiguous = bool(across) and across[0][1] == 1
         return tl.constexpr(layout.vector(*(stride for _, stride in axes)) if contiguous else 1)
 
-    return View(rows, cols, unit(rows, cols), unit(cols, rows))
+    return View(rows, cols, unit(rows, cols), unit(cols, rows), tl.constexpr(len(rows)))
 
 
 class Tile(NamedTuple):
