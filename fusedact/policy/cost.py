@@ -33,7 +33,8 @@ _PEAKS = {
 }
 TF32_RATE, FLOAT32_RATE = 1 / 2, 1 / 15  # of the 16-bit rate, on the A100 and H100: the same datasheets
 
-# Host seconds, measured: for a launch and its allocation, less the lookup that every route pays.
+# Host seconds for a launch and its allocation, less the lookup that every route pays. They are estimates: about half
+# of what was measured on a host whose cores were all busy.
 TRITON_LAUNCH, TMA_LAUNCH = 13e-6, 20e-6
 PRODUCT_LAUNCH, POINTWISE_LAUNCH = 14e-6, 7e-6  # PyTorch's
 PYTHON_BACKWARD = 60e-6  # what a Function's Python costs over autograd's own nodes, forward and backward together
