@@ -170,7 +170,7 @@ def _obstacle(activation: Activation, tensors: Sequence[Any], plain: bool) -> st
     if any([tensor is not None and tensor.device != input.device for tensor in tensors]):  # noqa: C419
         return "a scalar operand is on the CPU"
     obstacle = unsupported(input.device, tensors)
-    autocast = autocast_dtype(input) is not None and activation.name != "prelu"
+    autocast = _autocast_dtype(input) is not None and activation.name != "prelu"
     if obstacle is None and (autocast or activation.definition.digest):
         probe = activate(activation, torch.zeros((), dtype=input.dtype, device=input.device))
         if autocast and probe.dtype != input.dtype:
@@ -180,7 +180,7 @@ def _obstacle(activation: Activation, tensors: Sequence[Any], plain: bool) -> st
     return obstacle
 
 
-def autocast_dtype(tensor: Any) -> torch.dtype | None:
+def _autocast_dtype(tensor: Any) -> torch.dtype | None:
     if not isinstance(tensor, Tensor) or tensor.device.type not in ("cpu", "cuda"):
         return None
     return torch.get_autocast_dtype(tensor.device.type) if torch.is_autocast_enabled(tensor.device.type) else None
@@ -188,7 +188,7 @@ def autocast_dtype(tensor: Any) -> torch.dtype | None:
 
 def _autocast(op: Op, tensors: Sequence[Any]) -> Sequence[Any]:
     """Cast the factors as autocast would. The residual stays as it is, and so does any other operand in float32."""
-    dtype = autocast_dtype(tensors[0])
+    dtype = _autocast_dtype(tensors[0])
     if dtype is None or not op.autocasts:
         return tensors
     cast = list(tensors)

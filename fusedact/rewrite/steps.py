@@ -22,7 +22,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from fusedact import functional
 from fusedact.activations import resolve
-from fusedact.dispatch import autocast_dtype, dispatch
+from fusedact.dispatch import dispatch
 from fusedact.ops.base import Op
 from fusedact.ops.convolution import Conv2d
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
@@ -72,7 +72,10 @@ def _replayer(function: Any, args: Any, kwargs: Any) -> Callable[[list[Any]], An
 
 
 def _compute_dtype(input: Tensor) -> torch.dtype:
-    return input.dtype if input.dtype == torch.float64 else autocast_dtype(input) or input.dtype
+    """On any device: dispatch asks about autocast only where it has kernels, but a step also runs on the others."""
+    device = input.device.type
+    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast and input.dtype != torch.float64 else input.dtype
 
 
 def _same_order(residual: Tensor, output: Tensor) -> bool:
