@@ -85,7 +85,7 @@ def plan_pointwise(inputs: Sequence[Layout], epilogue: Epilogue, terms: int = 1)
     M, N = (math.prod(output.shape[dim] for dim in dims) for dims in (row_dims, col_dims))
 
     axes = {summed_axis(target, output, (row_dims, col_dims)) for target in epilogue.sums if target}
-    block_m, block_n, warps, steps = pointwise_tile(M, N, axes, terms)
+    block_m, block_n, steps = pointwise_tile(M, N, axes, terms)
     blocks = cdiv(M, block_m * (steps or 1)), cdiv(N, block_n)
     stage = Stage(epilogue, row_dims, col_dims, blocks)
     launch = Launch(
@@ -101,6 +101,6 @@ def plan_pointwise(inputs: Sequence[Layout], epilogue: Epilogue, terms: int = 1)
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         INDEX=epilogue.index_type(*inputs) if M < 2**30 else tl.int64,  # the last step may start far past M
-        num_warps=warps,
+        num_warps=4,
     )
     return stage.bind("pointwise kernel", launch)

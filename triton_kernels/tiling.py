@@ -53,18 +53,18 @@ PROGRAMS = 1024
 SUMMING_PROGRAMS = 768  # each runs for the whole pass, so they must be one wave: an H100 holds six on each of 132 SMs
 
 
-def pointwise_tile(M: int, N: int, summed: set[int | None], terms: int = 1) -> tuple[int, int, int, int | None]:
-    """Rows, columns, warps, and the tiles for each program if it has several. `summed` has the axis of each sum.
+def pointwise_tile(M: int, N: int, summed: set[int | None], terms: int = 1) -> tuple[int, int, int | None]:
+    """Rows and columns for four warps, and each program's tiles if it has several. `summed` has each sum's axis.
 
     Summing across threads costs more than the rest of a tile's work, so a sum down the rows does it once, at the end.
     """
     if summed == {0}:
         block_n = _snug(N, 128, 16)
         block_m = power_of_two(M, 1, 2048 // block_n)
-        return block_m, block_n, 4, cdiv(cdiv(M, block_m), max(1, SUMMING_PROGRAMS // cdiv(N, block_n)))
+        return block_m, block_n, cdiv(cdiv(M, block_m), max(1, SUMMING_PROGRAMS // cdiv(N, block_n)))
     elements = 4096 if summed else 512 if terms > 1 else 2048
     block_n = _snug(N, 64 if 0 in summed and M >= 64 else elements, 64)
-    return power_of_two(M, 1, elements // block_n), block_n, 4, None
+    return power_of_two(M, 1, elements // block_n), block_n, None
 
 
 STRIP = 4  # output rows for each depthwise program: a 3x3 filter then loads 4.5 pixels an output, not 9

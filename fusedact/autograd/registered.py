@@ -63,13 +63,18 @@ def _traced_problem(name: str, arguments: Sequence[Any]) -> Problem:
     return _problem(name, layouts, tensors[0].device, arguments[-6:])
 
 
+def _environment() -> tuple[Any, ...]:
+    """What a decision and its plan depend on, besides the problem and the route."""
+    return STATE.epoch, torch.backends.mkldnn.enabled, cudnn.is_allowed()
+
+
 @lru_cache(1024)
 def _decision(problem: Problem, route: str, *environment: Any) -> Decision:
     return choose(problem, route)
 
 
 def current_decision(problem: Problem, route: str) -> Decision:
-    return _decision(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, cudnn.is_allowed())
+    return _decision(problem, route, *_environment())
 
 
 @lru_cache(1024)
@@ -80,7 +85,7 @@ def _plan(problem: Problem, route: str, *environment: Any) -> Plan:
 
 
 def _current_plan(problem: Problem, route: str) -> Plan:
-    return _plan(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, cudnn.is_allowed())
+    return _plan(problem, route, *_environment())
 
 
 def _spread(present: Sequence[Any], slots: Sequence[Any]) -> list[Any]:
