@@ -20,7 +20,7 @@ SAMPLE_SECONDS = 2e-3  # shorter calls are repeated within one sample
 
 
 class Timing(NamedTuple):
-    """Seconds for one call: the lower quartile, since other programs only ever add time. On a CPU the two are equal."""
+    """Seconds for one call. On a CPU the two are equal."""
 
     device: float  # on the card, with a cold L2 and the host's launch time hidden
     wall: float  # of calls made back to back, which includes the host's
@@ -44,7 +44,18 @@ def race(contenders: Mapping[Name, Step], device: torch.device, seconds: float) 
             on_device = _device_time(contenders[name], device, wall) if device.type == "cuda" else wall
             samples[name].append(Timing(on_device, wall))
         rounds += 1
-    return {name: Timing(*(statistics.quantiles(times)[0] for times in zip(*samples[name]))) for name in samples}
+    clocks = [_steady([[sample[clock] for sample in samples[name]] for name in samples]) for clock in range(2)]
+    return dict(zip(samples, map(Timing, *clocks)))
+
+
+def _steady(series: Sequence[Sequence[float]]) -> list[float]:
+    """Each contender's median share of a round, times a quiet round: other programs only ever add time.
+
+    A shared machine's speed drifts by more than the contenders differ, but little within one round.
+    """
+    rounds = [statistics.geometric_mean(times) for times in zip(*series)]
+    quiet = statistics.quantiles(rounds)[0]
+    return [quiet * statistics.median(time / whole for time, whole in zip(times, rounds)) for times in series]
 
 
 def _wall_time(step: Step, device: torch.device, repeats: int) -> float:

@@ -125,6 +125,7 @@ def test_a_later_format_is_not_overwritten():
 def test_many_processes_lose_no_entry():
     code = """
 import sys, torch, fusedact
+from fusedact import timing
 from fusedact.policy import cache
 for width in range(1, 21):
     with fusedact.record() as calls:
@@ -145,3 +146,10 @@ def test_bad_use():
     pytest.importorskip("triton")
     with fusedact.testing.interpreted(), pytest.raises(RuntimeError, match="cannot be tuned"):
         fusedact.tune([call()])
+
+
+def test_drift_and_outliers_cancel_in_the_ratio_of_two_times():
+    drift = [1.0, 1.0, 1.0, 1.3, 1.6, 2.0, 1.1, 1.0, 1.0]
+    first, second = [2 * speed for speed in drift], [3 * speed for speed in drift]
+    first[0], second[4] = 40.0, 9.0
+    assert timing._steady([first, second]) == pytest.approx([2.0, 3.0])
