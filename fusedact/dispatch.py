@@ -29,6 +29,7 @@ from fusedact.library import cudnn
 from fusedact.ops.base import Op, Problem
 from fusedact.ops.epilogue import activate
 from fusedact.policy.decision import Decision, choose, refuse, unfused_because, unsupported
+from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.plan import Plan
 from fusedact.triton_kernels.layout import VECTOR_BYTES, layout_of
@@ -54,8 +55,10 @@ def dispatch(op: Op, activation: ActivationLike, tensors: Sequence[Any]) -> Tens
     # Everything that a plan depends on. Building and hashing this is most of a call's overhead.
     key = signature(tensors)
     if key is not None:
-        backends = _get_fp32_precision_getter("cuda", op.precision_flag), _get_mkldnn_enabled(), cudnn.is_allowed()
-        key += op, activation, STATE.route, STATE.fuse_training, STATE.epoch, autocast, is_grad_enabled(), backends
+        if STAND_INS or tensors[0] is None or not tensors[0].is_cpu:
+            key += _get_fp32_precision_getter("cuda", op.precision_flag), cudnn.is_allowed()
+        grad, onednn = is_grad_enabled(), _get_mkldnn_enabled()
+        key += op, activation, STATE.route, STATE.fuse_training, STATE.epoch, autocast, grad, onednn
     entry = _entries.get(key)
     if entry is None:
         entry = _entry(op, resolve(activation), tensors)
@@ -84,6 +87,8 @@ def signature(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
                 key.append(None)
             elif type(t) not in PLAIN_TYPES or t.is_neg() or t._is_zerotensor():
                 return None
+            elif t.is_cpu and not STAND_INS:  # only PyTorch's kernels will read it
+                key.append((t.shape, t.stride(), t.dtype, t.requires_grad))
             else:
                 key.append((t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % VECTOR_BYTES == 0))
     except RuntimeError:  # sparse and nested tensors have no strides or no shape

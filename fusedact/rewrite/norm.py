@@ -19,7 +19,8 @@ from fusedact.triton_kernels.norm import plan_fold
 
 def fold(bias: Any, mean: Tensor, variance: Tensor, gain: Any, offset: Any, eps: float) -> tuple[Tensor, Tensor]:
     tensors = bias, mean, variance, gain, offset
-    if (mean.is_cuda or STAND_INS) and not torch._C._len_torch_dispatch_stack() and (key := signature(tensors)):
+    on_a_card = STAND_INS or (mean.is_cuda and all(tensor is None or tensor.is_cuda for tensor in tensors))
+    if on_a_card and not torch._C._len_torch_dispatch_stack() and (key := signature(tensors)):
         launches = _launches(eps, torch.is_grad_enabled(), STATE.route, STATE.epoch, *key)
         if launches:
             scale, shift = torch.empty_like(mean, dtype=torch.float32), torch.empty_like(mean, dtype=torch.float32)
