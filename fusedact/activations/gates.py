@@ -150,7 +150,7 @@ declare(
     _silu,
     _silu_backward,
     _silu_gradient,
-    inplace=aten.silu_,
+    inplace=lambda z: F.silu(z, inplace=True),
     module=nn.SiLU,
     fast=(_fast_silu, _fast_silu_backward),
 )

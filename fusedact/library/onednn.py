@@ -60,20 +60,27 @@ def _outruns_mkl() -> bool:
     return _is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def is_level_with_mkl() -> bool:
+    """On an EPYC with AVX2 the two reach the same rate, so what counts is which of them copies less."""
+    return _is_amd() and not _outruns_mkl()
+
+
 def wins_matmul(rows: int, weight: Layout) -> bool:
     """Whether oneDNN's float32 matmul beats PyTorch's default, for a weight of (N, K)."""
     if weight.dtype != torch.float32 or not available(weight.dtype):
         return False
     if _outruns_mkl():
         return rows * weight.numel >= 2**22 and rows > 1 and min(weight.shape) >= 16
-    # With AVX2 the two are level, but for a few rows times a large weight: 1.2 to 2 times, measured on an EPYC.
-    return _is_amd() and 1 < rows <= 64 and weight.numel >= rows * 2**17 + 2**19 and weight.strides[1] == 1
+    few_rows = 1 < rows <= 64 and weight.numel >= rows * 2**17 + 2**19  # measured: 1.2 to 2 times as fast
+    return is_level_with_mkl() and few_rows and weight.strides[1] == 1
 
 
 def linear(rows: int, weight: Layout, activation: Activation, residual: bool) -> Kernel | None:
     post, bare = post_op(activation), activation.name == "linear"
     # In 16 bits PyTorch's default is oneDNN already, so the gain is the post-op's alone.
     narrow = weight.dtype != torch.float32 and available(weight.dtype) and rows * weight.numel >= 2**22
+    if bare and not residual and _wins_as_convolution(rows, weight):
+        return _as_convolution
     if post is None or not (narrow or wins_matmul(rows, weight)) or (residual and not bare):
         return None
     if not (narrow or _outruns_mkl()) and (residual or not bare):
@@ -84,6 +91,26 @@ def linear(rows: int, weight: Layout, activation: Activation, residual: bool) ->
     return lambda input, weight, bias, _: op.default(input, _dense(weight), _vector(bias), *post)
 
 
+def _wins_as_convolution(rows: int, weight: Layout) -> bool:
+    """With AVX2, oneDNN generates code for a convolution and not for a matmul.
+
+    On an EPYC it measured 1.05 to 1.3 times as fast as MKL here, and a third as fast at a depth of 4096.
+    """
+    outer, inner = weight.shape
+    if weight.dtype != torch.float32 or not (is_level_with_mkl() and available(weight.dtype)):
+        return False
+    fits = weight.strides == (inner, 1) and 2**19 <= weight.numel <= 2**23 and inner % 2048 != 0
+    return fits and rows >= 96 and min(outer, inner) >= 256 and (rows <= 256 or outer >= 2 * inner)
+
+
+def _as_convolution(input: Tensor, weight: Tensor, bias: Tensor | None, _: None) -> Tensor:
+    """The rows are the pixels of one channels_last image."""
+    outer, inner = weight.shape
+    image, filters = input.reshape(1, -1, 1, inner), weight.view(outer, 1, 1, inner)
+    output = torch.conv2d(image.permute(0, 3, 1, 2), filters.permute(0, 3, 1, 2), bias)
+    return output.permute(0, 2, 3, 1).reshape(*input.shape[:-1], outer)
+
+
 def mm(a: Tensor, b: Tensor) -> Tensor:
     """A gradient's matmul. oneDNN copies a transposed `a`, which only a large product repays."""
     if _outruns_mkl() and a.dtype == torch.float32 and min(*a.shape, b.shape[1]) >= 256 and available(a.dtype):
@@ -92,18 +119,16 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def convolution(
-    layouts: Sequence[Any], output: Layout, geometry: tuple[Any, ...], activation: Activation, residual: bool
+    layouts: Sequence[Any], output: Layout, geometry: tuple[Any, ...], activation: Activation
 ) -> Kernel | None:
     """`geometry` is padding, stride, dilation and groups. The result is channels_last."""
     input, weight = layouts[:2]
-    if not available(input.dtype) or (residual and activation.name != "linear"):
+    # PyTorch's own convolution is oneDNN's, and is cheaper to call: only a post-op repays the difference.
+    if not available(input.dtype) or activation.name == "linear":
         return None
-    op = torch.ops.mkldnn._convolution_pointwise
-    if residual:
-        add: Any = ("add", None, None, [], None)
-        return lambda input, weight, bias, residual: op.binary(input, residual, weight, _vector(bias), *geometry, *add)
+    op = torch.ops.mkldnn._convolution_pointwise.default.op
     if (post := post_op(activation)) is not None:
-        return lambda input, weight, bias, _: op.default(input, weight, _vector(bias), *geometry, *post)
+        return lambda input, weight, bias, _: op(input, weight, _vector(bias), *geometry, *post)
 
     # Where the factors are much smaller than the output, ruling NaN out costs less than a pass that keeps it.
     rectifier, dense = (
@@ -117,8 +142,8 @@ def convolution(
     def run(input: Tensor, weight: Tensor, bias: Any, _: None) -> Tensor:
         bias = _vector(bias)
         if _bounded(input) and _bounded(weight) and (bias is None or _bounded(bias)):
-            return op.default(input, weight, bias, *geometry, *rectifier)
-        return activation.definition.reference(op.default(input, weight, bias, *geometry, "none", [], ""))
+            return op(input, weight, bias, *geometry, *rectifier)
+        return activation.definition.reference(op(input, weight, bias, *geometry, "none", [], ""))
 
     return run
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedact.activations import Activation
-from fusedact.library import cudnn, onednn
-from fusedact.ops.base import Forward, Layouts, Problem
+from fusedact.library import cudnn, mkl, onednn
+from fusedact.ops.base import Forward, Layouts, Problem, Work
 from fusedact.ops.layer import BIAS, INPUT, RESIDUAL, WEIGHT, Layer
 from fusedact.triton_kernels.convolution import Window, plan_convolution
 from fusedact.triton_kernels.depthwise import plan_depthwise, plan_input_gradient
@@ -49,7 +49,8 @@ class Conv2d(Layer):
     @classmethod
     def of(cls, stride: Any, padding: Any, dilation: Any, groups: Any) -> Conv2d:
         """From the arguments of `conv2d`."""
-        if not is_dynamo_compiling() and _usual(stride) and _usual(padding) and _usual(dilation) and _usual(groups):
+        integers = type(stride) is type(padding) is type(dilation) is type(groups) is int
+        if not is_dynamo_compiling() and (integers or all(map(_usual, (stride, padding, dilation, groups)))):
             return _cached(cls, stride, padding, dilation, groups)
         return cls(*_geometry(stride, padding, dilation, groups))
 
@@ -155,6 +156,14 @@ class Conv2d(Layer):
         groups = self.group_count(input.shape)
         return plan_convolution(input, weight, self._window(problem), groups, epilogue, gpu, problem.tf32, block)
 
+    def _matmuls(self, problem: Problem) -> mkl.Matmuls | None:
+        input, weight = problem.layouts[:2]
+        if problem.device.type != "cpu" or weight.shape[2:] != (1, 1) or self.group_count(input.shape) > 1:
+            return None
+        if self.stride != (1, 1) or any(map(any, self.padding(input.shape, weight.shape))):
+            return None
+        return mkl.matmuls(input, weight, problem.outputs[0], problem.training)
+
     def vendor(self, problem: Problem, activation: Activation, residual: bool) -> Forward | None:
         input, weight = problem.layouts[:2]
         padding, rest = self._symmetric(input.shape, weight.shape)
@@ -166,8 +175,12 @@ class Conv2d(Layer):
             if activation.name != "relu" or not fits or not cudnn.has_fused_relu(input, weight, problem.layouts[BIAS]):
                 return None
             return Forward(cudnn.convolution_relu(self.stride, padding, self.dilation, 1), "cuDNN")
+        if residual:  # oneDNN's sum is slower than a pass in place: 0.87 to 0.97 times eager against 1.07 to 1.26
+            return None
+        if matmuls := self._matmuls(problem):
+            return Forward(matmuls.forward, "MKL's matmul") if activation.name == "linear" else None
         geometry = padding, self.stride, self.dilation, self.group_count(input.shape)
-        kernel = onednn.convolution(problem.layouts, problem.outputs[0], geometry, activation, residual)
+        kernel = onednn.convolution(problem.layouts, problem.outputs[0], geometry, activation)
         return Forward(kernel, "oneDNN") if kernel and _is_channels_last(problem.outputs[0]) else None
 
     def gradients(self, problem: Problem, route: str, dz: Tensor, input: Any, weight: Any) -> tuple[Any, Any]:
@@ -177,6 +190,11 @@ class Conv2d(Layer):
             return (
                 None if weight is None else _input_gradient(d, Layout.of(weight), window, x.like())(dz, weight),
                 None if input is None else _weight_gradient(d, Layout.of(input), window, w.like())(dz, input),
+            )
+        if route == "library" and (matmuls := self._matmuls(problem)):
+            return (
+                None if weight is None else matmuls.input_gradient(dz, weight),
+                None if input is None else matmuls.weight_gradient(dz, input),
             )
 
         wanted = [weight is not None, input is not None]
@@ -207,6 +225,9 @@ class Conv2d(Layer):
             d_input = d_input if rest is None else F.pad(d_input, [-zeros for zeros in rest])
             d_input = d_input[0] if len(x.shape) == 3 else d_input
         return d_input if wanted[0] else None, d_weight if wanted[1] else None
+
+    def work(self, problem: Problem) -> Work:
+        return super().work(problem)._replace(faster_vendor=self._matmuls(problem) is not None)
 
     def arithmetic(self, problem: Problem) -> tuple[str, float]:
         weight = problem.layouts[WEIGHT].shape

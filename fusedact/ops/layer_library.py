@@ -27,9 +27,8 @@ def plan_library(layer: Layer, problem: Problem, gpu: Gpu | None) -> Forward:
     takes_bias = weight is not None and (scale is None or folds) and usual_bias
     takes_residual = takes_bias and residual is not None and residual[:3] == y[:3] and y.dtype == input.dtype
 
-    vendor = None
-    if takes_bias and z is None and slope is None and (residual is None or takes_residual):
-        vendor = layer.vendor(problem, problem.activation, takes_residual)
+    simple = takes_bias and z is None and slope is None and (residual is None or takes_residual)
+    vendor = layer.vendor(problem, problem.activation, takes_residual) if simple else None
     finished = vendor is not None
     if vendor is None and gpu is not None:
         return _then_one_pass(layer, problem)
@@ -39,18 +38,29 @@ def plan_library(layer: Layer, problem: Problem, gpu: Gpu | None) -> Forward:
     vendor = vendor or layer.vendor(problem, LINEAR, False)
     plain = layer.product(input, weight)
     kernel = vendor.run if vendor else lambda input, weight, bias, _: plain(input, weight, bias)
+    name = vendor.description if vendor else "PyTorch's kernel"
+    description = name if finished else f"{name}, finished in place"
+    definition, values = problem.activation.definition, problem.activation.values
+    formula = definition.inplace or definition.reference
+
+    # A kernel leaves the caches cold, and a line of Python then takes a microsecond. So the usual case is kept short.
+    def usual(input: Tensor, weight: Any, bias: Any, scale: Any, residual: Any, _: None) -> Sequence[Any]:
+        u = kernel(input, layer.scaled(weight, scale) if folds else weight, bias, residual)
+        if not finished:
+            u = formula(u if residual is None or takes_residual else u.add_(residual), *values)
+        return conform(u, y), None, None
+
+    if simple:
+        return Forward(usual, description)
 
     def run(input: Tensor, weight: Any, bias: Any, scale: Any, residual: Any, slope: Any) -> Sequence[Any]:
         if folds:
             weight, scale = layer.scaled(weight, scale), None
         u: Any = kernel(input, weight, bias if takes_bias else None, residual if takes_residual else None)
-        if finished:
-            return conform(u, y), None, None
         rest = None if takes_bias else bias, scale, None if takes_residual else residual, slope
         return _finish_in_place(problem, u, u is not input, *map(layer.aligned, rest))
 
-    name = vendor.description if vendor else "PyTorch's kernel"
-    return Forward(run, name if finished else f"{name}, finished in place")
+    return Forward(run, description)
 
 
 def _then_one_pass(layer: Layer, problem: Problem) -> Forward:

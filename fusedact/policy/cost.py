@@ -50,7 +50,7 @@ LARGEST_BACKWARD_EPILOGUE = 2**22
 
 # On a CPU, the tails from which working in place repays the library route's Python. In training it saves only one
 # allocation, so that has to be one that the C library maps afresh. Measured on two AMD EPYC cores with AVX2.
-CPU_INFERENCE_TAIL = 2**20
+CPU_INFERENCE_TAIL = 2**18
 CPU_TRAINING_TAIL = 2**24
 CPU_BLOCK_FLOPS = 5e8  # from here on a block's Python costs under 5%
 
@@ -77,7 +77,7 @@ def fastest(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
 
 def _on_cpu(problem: Problem, work: Work) -> tuple[str, str]:
     if work.faster_vendor:
-        return "library", "oneDNN's matmul is faster than PyTorch's default on this processor"
+        return "library", "it has a faster matmul than PyTorch's default on this processor"
     if (
         problem.training
         and work.saves_memory
