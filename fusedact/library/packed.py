@@ -16,6 +16,7 @@ from fusedact.activations import Activation
 from fusedact.library import onednn
 
 Kernel = Callable[[Tensor, Any], Tensor]  # of the input and the residual, which may be None
+Finish = Callable[[Tensor], Tensor]
 
 _NO_POST_OP: onednn.PostOp = ("none", [], "")
 _NAN_DROPPING: dict[str, onednn.PostOp] = {
@@ -39,11 +40,11 @@ def _can_pack(input: Tensor, residual: Tensor | None, weight: Tensor, bias: Tens
     return all(tensor.is_cpu and tensor.dtype == dtype and tensor.numel() for tensor in operands)
 
 
-def _epilogue(activation: Activation, fusable: bool) -> tuple[onednn.PostOp, Callable[[Tensor], Tensor]]:
-    """The post-op, and what remains to be done to oneDNN's output."""
+def _epilogue(activation: Activation, fusable: bool) -> tuple[onednn.PostOp, Finish | None]:
+    """The post-op, and what remains to be done to oneDNN's output, if anything does."""
     if fusable and (post_op := onednn.post_op(activation) or _NAN_DROPPING.get(activation.name)):
         name, scalars, algorithm = post_op
-        return (name, scalars or list(activation.values), algorithm), lambda output: output
+        return (name, scalars or list(activation.values), algorithm), None
     formula = activation.definition.inplace or activation.definition.reference
     return _NO_POST_OP, lambda output: formula(output, *activation.values)
 
@@ -58,14 +59,14 @@ def pack_linear(
     rows = input.numel() // input.size(-1)
     if input.size(-1) != weight.size(1) or rows * weight.numel() < _MIN_LINEAR_WORK:
         return None
-    if residual is not None and residual.shape != shape:
+    if residual is not None and not (residual.shape == shape and residual.is_contiguous()):
         return None
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
     post_op, finish = _epilogue(activation, fusable=residual is None)
     op = torch.ops.mkldnn._linear_pointwise
     if residual is None:
-        return lambda input, _: finish(op.default(input, packed, bias, *post_op))
-    return lambda input, residual: finish(op.binary(input, residual.contiguous(), packed, bias, "add"))
+        return _then(lambda input, _: op.default(input, packed, bias, *post_op), finish)
+    return _then(lambda input, residual: op.binary(input, residual, packed, bias, "add"), finish)
 
 
 def pack_conv2d(
@@ -78,15 +79,20 @@ def pack_conv2d(
     padding: Any,
     dilation: Any,
     groups: int,
+    *,
+    overwrite: bool,
 ) -> Kernel | None:
-    """A kernel for operands laid out like these, or None where oneDNN cannot give PyTorch's result and layout."""
+    """A kernel for operands laid out like these, or None where oneDNN cannot give PyTorch's result and layout.
+
+    With `overwrite`, the result takes the residual's memory.
+    """
     if not _can_pack(input, residual, weight, bias) or input.dim() != 4:
         return None
     plain = F.conv2d(input, weight, bias, stride, padding, dilation, groups)  # raises PyTorch's errors too
     # With a packed weight oneDNN always writes channels_last.
     if not plain.is_contiguous(memory_format=torch.channels_last):
         return None
-    if residual is not None and residual.shape != plain.shape:
+    if residual is not None and (residual.shape, residual.stride()) != (plain.shape, plain.stride()):
         return None
     stride, dilation = _pair(stride), _pair(dilation)
     if isinstance(padding, str):
@@ -98,19 +104,28 @@ def pack_conv2d(
     # The best layout depends on the input's size. Without it, oneDNN reorders the weight again in every call.
     packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, input.shape)
     post_op, finish = _epilogue(activation, fusable=residual is None or activation.name in ("linear", "relu"))
-    unary, binary = torch.ops.mkldnn._convolution_pointwise.default, torch.ops.mkldnn._convolution_pointwise.binary
-    after_sum = (None, [], None) if post_op[0] == "none" else post_op
-    shape, strides = plain.shape, plain.stride()
+    ops, shape, strides = torch.ops.mkldnn, plain.shape, plain.stride()
+    rest: tuple[Any, ...]
+    if residual is None:
+        op, rest = ops._convolution_pointwise.default, (packed, bias, *geometry, *post_op)
+    else:
+        op = ops._convolution_pointwise_.binary if overwrite else ops._convolution_pointwise.binary
+        rest = (packed, bias, *geometry, "add", None, *((None, [], None) if post_op[0] == "none" else post_op))
+    op = op.op  # without its Python wrapper
 
     def kernel(input: Tensor, residual: Tensor | None) -> Tensor:
         if residual is None:
-            output = unary(input, packed, bias, *geometry, *post_op)
-        else:
-            output = binary(input, residual, packed, bias, *geometry, "add", None, *after_sum)
-        # The strides of an axis of size 1 decide the layout of what follows.
-        return finish(output if output.stride() == strides else output.as_strided_(shape, strides))
+            return op(input, *rest)
+        return op(residual, input, *rest) if overwrite else op(input, residual, *rest)
 
-    return kernel
+    # The strides of an axis of size 1 decide the layout of what follows, and oneDNN's may not be eager's.
+    if 1 in shape[1:] or strides[0] != plain[0].numel():
+        return _then(_then(kernel, lambda output: output.as_strided_(shape, strides)), finish)
+    return _then(kernel, finish)
+
+
+def _then(kernel: Kernel, finish: Finish | None) -> Kernel:
+    return kernel if finish is None else lambda input, residual: finish(kernel(input, residual))
 
 
 def _pair(value: Any) -> list[int]:

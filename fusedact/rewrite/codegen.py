@@ -1,14 +1,15 @@
-"""Compile a trace's guards and graph into one Python function."""
+"""Compile a graph, and a trace's guards, into one Python function."""
 
 from __future__ import annotations
 
 import itertools
 import linecache
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from fusedact.rewrite.guards import Guards
 from fusedact.rewrite.tracer import expect
@@ -20,7 +21,26 @@ def compile_plan(guards: Guards, graph: Graph | None, original: Callable[..., An
     """A function of `(self, args, kwargs)` that returns MISS or the result. Without a graph, it calls `original`."""
     fallback = f"return {guards.constant(original)}(self, *args, **kwargs)"
     body = [fallback] if graph is None else _statements(graph, guards, fallback)
-    lines = ["def plan(self, args, kwargs):\n", *(f"    {line}\n" for line in (*guards.source(), *body))]
+    return _define("self, args, kwargs", [*guards.source(), *body], guards, title)
+
+
+def compile_nodes(sources: Sequence[Any], nodes: Sequence[Node], title: str) -> Callable[[Sequence[Any]], Any]:
+    """A function from the values of `sources` to that of the last node."""
+    graph, guards = Graph(), Guards()
+    copies = {
+        source: graph.create_node("get_attr", f"values[{index}]", name="n")
+        for index, source in enumerate(sources)
+        if isinstance(source, Node)
+    }
+    for node in nodes:
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs, name="n")
+    graph.output(copies[nodes[-1]])
+    return _define("values", _statements(graph, guards, ""), guards, title)
+
+
+def _define(parameters: str, body: list[str], guards: Guards, title: str) -> Callable[..., Any]:
+    lines = [f"def plan({parameters}):\n", *(f"    {line}\n" for line in body)]
     filename, namespace = f"<fusedact plan {next(_serial)}: {title}>", dict(guards.namespace)
     exec(compile("".join(lines), filename, "exec"), namespace)
     plan = namespace.pop("plan")

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.fx import Node
 
 from fusedact.activations import resolve
+from fusedact.autograd.rules import PLAIN_TYPES
 from fusedact.dispatch import dispatch
 from fusedact.library import packed
 from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE, Call, log
-from fusedact.rewrite.chains import Chain
-from fusedact.rewrite.nodes import is_weight
+from fusedact.rewrite.chains import Chain, Layer
+from fusedact.rewrite.nodes import is_weight, users
 from fusedact.rewrite.norm import fold
 from fusedact.rewrite.steps import LayerStep, Step, step_for
 
 # A packed weight suits one input size and is a copy. Further sizes use the folded weight as it is.
 _MAX_PACKINGS = 4
-_PACKERS: dict[str, Callable[..., packed.Kernel | None]] = {"linear": packed.pack_linear, "conv2d": packed.pack_conv2d}
+HELD = slice(3, 9)  # of a layer step's arguments: the weight, the bias and BatchNorm's four
 
 
 @dataclass
@@ -50,42 +52,73 @@ class _RefuseBackward(torch.autograd.Function):
         )
 
 
-def _may_use_onednn(input: Tensor) -> bool:
-    if not input.is_cpu or input.is_nested or input.layout != torch.strided or torch.is_autocast_enabled("cpu"):
+def is_transformed() -> bool:
+    """torch.func and dispatch modes need ops that they know, and forward-mode AD a derivative."""
+    return _are_functorch_transforms_active() or _len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
+
+
+def stamp(held: Sequence[Any]) -> list[Any]:
+    return [t is None or (t.data_ptr(), t.is_inference() or t._version) for t in held]
+
+
+def may_use_onednn() -> bool:
+    if torch.is_autocast_enabled("cpu"):
         return False
     return STATE.route == "library" or (STATE.route == "auto" and "cpu" not in STAND_INS)
 
 
+def packing(operand: Any) -> Any:
+    """What a packed kernel may assume of its input or residual, or None for one that no such kernel can read."""
+    if type(operand) not in PLAIN_TYPES or not operand.is_cpu or operand.is_nested or operand.layout != torch.strided:
+        return None
+    return operand.shape, operand.stride(), operand.dtype
+
+
+def _packings(input: Any, residual: Any) -> tuple[Any, Any]:
+    return packing(input), residual is None or packing(residual)
+
+
 class FrozenStep(LayerStep):
+    overwrites_residual = False
     _snapshot: _Snapshot | None = None
+
+    def kernel(self, values: Sequence[Any]) -> packed.Kernel | None:
+        """The packed kernel that a call with these values has used, if it used one."""
+        snapshot = self._snapshot
+        if snapshot is None or snapshot.stamp != stamp(values[HELD]):
+            return None
+        return snapshot.kernels.get(_packings(*values[:2]))
 
     def _too_small_to_fold(self, input: Tensor, weight: Tensor) -> bool:
         return False
 
     def apply(self, input: Tensor, residual: Any, slope: Any, weight: Tensor, bias: Any, *norm: Any) -> Tensor:
         operands = (input, residual, slope, weight, bias, *norm)
-        # torch.func and dispatch modes need ops that they know, and forward-mode AD a derivative.
-        if _are_functorch_transforms_active() or _len_torch_dispatch_stack() or forward_ad._current_level >= 0:
+        if is_transformed():
             return super().apply(*operands)
-        if torch.is_grad_enabled():
-            return _RefuseBackward.apply(lambda: self.apply(*operands), *operands)
+        if is_grad_enabled():
+            spare = residual.clone() if self.overwrites_residual else residual  # an unfrozen layer may have saved it
+            return _RefuseBackward.apply(lambda: self.apply(input, spare, *operands[2:]), *operands)
 
-        sources = [tensor for tensor in (weight, bias, *norm[:-1]) if tensor is not None]
-        stamp = [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in sources]
-        if (snapshot := self._snapshot) is None or snapshot.stamp != stamp:
-            folded = self._fold(weight.detach(), bias, *norm)
-            snapshot = self._snapshot = _Snapshot(stamp, [tensor.detach() for tensor in sources], *folded)
+        held = weight, bias, *norm[:-1]
+        if (snapshot := self._snapshot) is None or snapshot.stamp != stamp(held):
+            sources = [tensor.detach() for tensor in held if tensor is not None]
+            snapshot = self._snapshot = _Snapshot(stamp(held), sources, *self._fold(weight.detach(), bias, *norm))
 
-        if slope is None and _may_use_onednn(input):
-            key = input.shape, input.stride(), input.dtype, residual is None or (residual.shape, residual.dtype)
+        if slope is None and may_use_onednn() and all(key := _packings(input, residual)):
             if key not in snapshot.kernels and len(snapshot.kernels) < _MAX_PACKINGS:
-                layer = (snapshot.weight, snapshot.bias, resolve(self.activation), *self.geometry)
-                snapshot.kernels[key] = _PACKERS[self.op](input, residual, *layer)
+                snapshot.kernels[key] = self._pack(input, residual, snapshot)
             if kernel := snapshot.kernels.get(key):
                 if STATE.logs:
                     log(Call(self.op, resolve(self.activation).name, "library", "oneDNN, with a packed weight", None))
                 return kernel(input, residual)
         return dispatch(self.layer, self.activation, (input, snapshot.weight, snapshot.bias, None, residual, slope))
+
+    def _pack(self, input: Tensor, residual: Any, snapshot: _Snapshot) -> packed.Kernel | None:
+        operands = input, residual, snapshot.weight, snapshot.bias, resolve(self.activation)
+        if self.op == "linear":
+            return packed.pack_linear(*operands)
+        return packed.pack_conv2d(*operands, *self.geometry, overwrite=self.overwrites_residual)
 
     @staticmethod
     def _fold(weight: Tensor, bias: Any, *norm: Any) -> tuple[Tensor, Tensor | None]:
@@ -97,8 +130,23 @@ class FrozenStep(LayerStep):
         return torch.empty_like(weight).copy_(scaled), bias.to(weight.dtype)
 
 
-def frozen_step_for(chain: Chain) -> Step:
-    """A frozen step where the chain is one layer whose weights the model holds, as opposed to computes."""
-    step = step_for(chain)
-    held = all(is_weight(operand) for operand in step.operands(chain) if isinstance(operand, torch.fx.Node))
-    return FrozenStep(chain) if chain.op in _PACKERS and held else step
+def frozen_steps(chains: list[Chain]) -> list[Step]:
+    """A frozen step for each chain that is one layer whose weights the model holds, as opposed to computes."""
+    steps = [step_for(chain) for chain in chains]
+    owners = {node: chain for chain in chains for node in chain.nodes}
+    for index, chain in enumerate(chains):
+        held = all(is_weight(operand) for operand in steps[index].operands(chain) if isinstance(operand, Node))
+        if chain.op in ("linear", "conv2d") and held:
+            steps[index] = step = FrozenStep(chain)
+            step.overwrites_residual = _ends_residual(chain, owners)
+    return steps
+
+
+def _ends_residual(chain: Chain, owners: dict[Node, Chain]) -> bool:
+    """Whether the residual is another chain's new tensor, of which nothing is needed afterwards."""
+    residual = chain.residual
+    if residual is None or residual is chain.input or residual not in owners or owners[residual].op != "conv2d":
+        return False
+    # A layer keeps no view of its input. One that starts a chain reads it only where that chain ends.
+    readers = [user for user in users(residual) if user is not chain.add]
+    return all(Layer.at(user) and (owners[user].output if user in owners else user) < chain.output for user in readers)

@@ -60,4 +60,5 @@ class Guards:
 
     def source(self) -> list[str]:
         lines = [f"{name} = {text}" if name else f"if {text}: return MISS" for text, name in self._lines.items()]
-        return ["try:", *(f"    {line}" for line in lines), "except (AttributeError, LookupError): return MISS"]
+        body = [f"    {line}" for line in lines or ["pass"]]
+        return ["try:", *body, "except (AttributeError, LookupError): return MISS"]

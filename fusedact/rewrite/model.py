@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fusedact.rewrite.plans import Plan
+from fusedact.rewrite.shadows import lineage
 from fusedact.rewrite.sites import Settings, Site, install, uninstall
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -61,21 +62,24 @@ def _is_method(cls: type, name: str) -> bool:
 
 def rewrite(model: nn.Module, settings: Settings) -> bool:
     """Install sites wherever there is a chain, or may be one later. Return whether there is one now."""
-    found = False
+    found, ancestors = False, set()  # of the modules that have sites
     for name, module in reversed(list(model.named_modules())):  # children first: a plan guards their final classes
         # torch.nn.utils.parametrize edits a parametrized module's class, and would edit ours in its place.
         if settings.excludes(name) or is_parametrized(module):
             continue
         site = Site(name, settings)
         # BatchNorm stops a chain only while it trains, and a hook only while it is there.
-        plans = {method: plan for method, plan in survey(module, site, as_if_eval=True) if plan.fusions or plan.blocked}
+        surveyed = dict(survey(module, site, as_if_eval=True))
+        plans = {method: plan for method, plan in surveyed.items() if plan.fusions or plan.blocked}
+        if settings.freeze and not plans and name in ancestors:
+            site.encloses, plans = True, {method: plan for method, plan in surveyed.items() if not plan.failure}
         if plans:
             fusions = [fusion for plan in plans.values() for fusion in plan.fusions]
             blocked = {layer for plan in plans.values() for layer in plan.blocked}
             site.expected = frozenset(layer for fusion in fusions for layer in fusion.layers) - blocked
-            site.plans = {method: [plan] for method, plan in plans.items()}
-            install(module, site)
+            install(module, site, plans)
             found |= bool(fusions)
+            ancestors.update(["", *lineage(name)])
     return found
 
 

@@ -6,17 +6,20 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from fusedact.rewrite.bytecode import Untraceable
 from fusedact.rewrite.chains import Chain, Layer
 from fusedact.rewrite.codegen import compile_plan
-from fusedact.rewrite.frozen import frozen_step_for
+from fusedact.rewrite.frozen import frozen_steps
+from fusedact.rewrite.guards import Guards
 from fusedact.rewrite.matcher import match
 from fusedact.rewrite.nodes import between, users
-from fusedact.rewrite.shadows import unswapped
+from fusedact.rewrite.runs import join_runs
+from fusedact.rewrite.shadows import SITE, Shadow, origin, unswapped
 from fusedact.rewrite.simplify import simplify
 from fusedact.rewrite.steps import Step, step_for, substitute
 from fusedact.rewrite.tracer import Args, Kwargs, Tracer, describe
@@ -88,8 +91,7 @@ def make_plan(
     freeze: bool,
     as_if_eval: bool = False,
 ) -> Plan:
-    original = getattr(unswapped(type(module), method), method)
-    title = f"{type(module).__name__}.{method}"
+    original, title = _original(module, method)
 
     def wide(child: nn.Module, scope: tuple[str, ...]) -> bool:
         return len(scope) <= _MAX_DEPTH and not excluded(scope[-1]) and _is_small(child)
@@ -116,14 +118,67 @@ def make_plan(
                 simplify(narrow.graph)
                 tracer, (chains, _) = narrow, match(narrow.graph, mlps=not freeze)
 
+    fusions = _substitute(tracer.graph, chains, freeze)
+    return Plan(compile_plan(tracer.guards, tracer.graph, original, title), fusions, skipped, blocked, tracer.inlined)
+
+
+class _WholeTracer(Tracer):
+    """Traces through every child, and notes those that the same call of `fuse` rewrote."""
+
+    def __init__(self, root: nn.Module, excluded: Callable[[str], bool]) -> None:
+        super().__init__(root, lambda child, scope: not excluded(scope[-1]), as_if_eval=False)
+        self.settings, self.members = vars(root)[SITE].settings, set[str]()
+
+    def call(self, callee: Shadow, args: Args, kwargs: Kwargs) -> Any:
+        found = origin(callee)
+        site = vars(found.value).get(SITE) if isinstance(found.value, nn.Module) else None
+        if site is not None:
+            self.guards.identical(f"{found.source}.{SITE}", site)
+            if site.settings is self.settings:
+                self.members.add(found.path)
+        return super().call(callee, args, kwargs)
+
+    def call_opaque(self, callee: Any, args: Args, kwargs: Kwargs, reason: str) -> NoReturn:
+        raise Untraceable(reason)  # it could change what the guards have already checked
+
+
+def make_whole_plan(
+    module: nn.Module, method: str, args: Args, kwargs: Kwargs, *, excluded: Callable[[str], bool]
+) -> Plan | None:
+    """A frozen module and all its children as one plan, in which steps can join into long runs."""
+    tracer = _WholeTracer(module, excluded)
+    try:
+        tracer.trace(method, args, kwargs)
+    except Exception:
+        return None
+    simplify(tracer.graph)
+    chains, _ = match(tracer.graph, mlps=False)
+    # A child that was added, unfused or fused again since is no part of the snapshot: it may be a head in training.
+    if not chains or not tracer.members.issuperset(home[-1] for home in map(_home, chains) if home):
+        return None
+    fusions = _substitute(tracer.graph, chains, freeze=True)
+    return Plan(compile_plan(tracer.guards, tracer.graph, *_original(module, method)), fusions)
+
+
+def make_idle_plan(module: nn.Module, method: str) -> Plan:
+    """Runs the original, in any state."""
+    return Plan(compile_plan(Guards(), None, *_original(module, method)))
+
+
+def _original(module: nn.Module, method: str) -> tuple[Callable[..., Any], str]:
+    """The method as it was before `fuse`, and its title."""
+    return getattr(unswapped(type(module), method), method), f"{type(module).__name__}.{method}"
+
+
+def _substitute(graph: Graph, chains: list[Chain], freeze: bool) -> list[Fusion]:
     fusions = []
-    for chain in chains:
+    for chain, step in zip(chains, frozen_steps(chains) if freeze else map(step_for, chains)):
         layers = [layer.path for layer in chain.layers] or [_path(node) for node in chain.halves]
-        step = frozen_step_for(chain) if freeze else step_for(chain)
         fusions.append(Fusion(tuple(dict.fromkeys(layers)), chain.pattern, step))
     for chain, fusion in zip(chains, fusions):
         substitute(chain, fusion.step)
-    return Plan(compile_plan(tracer.guards, tracer.graph, original, title), fusions, skipped, blocked, tracer.inlined)
+    join_runs(graph)
+    return fusions
 
 
 def _path(projection: Node) -> str:

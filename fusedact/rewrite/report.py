@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fusedact.policy.options import record
 from fusedact.rewrite.model import check_model, rewrite, survey, unfuse
 from fusedact.rewrite.plans import Plan
-from fusedact.rewrite.shadows import join
-from fusedact.rewrite.sites import SITE, Settings, Site
+from fusedact.rewrite.shadows import SITE, join
+from fusedact.rewrite.sites import Settings, Site
 from fusedact.rewrite.steps import Step, observer
 from fusedact.rewrite.tracer import is_layer
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _CONSTANTS = (int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, torch.memory_format)
 _SINGLETONS = (type, ModuleType, FunctionType, BuiltinFunctionType)  # guarded by identity; other objects by type
 _ABSENT = object()
+SITE = "_fusedact_site"  # the attribute in which a rewritten module keeps its plans
 HOOKS_RAN = "<hooks>"  # listed among the escaped paths, since a hook can reach anything
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NoReturn
@@ -20,13 +20,13 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from fusedact.rewrite.guards import MISS
-from fusedact.rewrite.plans import Plan, make_plan
-from fusedact.rewrite.shadows import join, lineage, unswapped
+from fusedact.rewrite.plans import Plan, make_idle_plan, make_plan, make_whole_plan
+from fusedact.rewrite.shadows import SITE, join, lineage, unswapped
 from fusedact.rewrite.tracer import Args, Kwargs
 
-SITE = "_fusedact_site"
 SWAPPED = "_fusedact_swapped"
 _MAX_PLANS = 8  # for one method: train and eval, with and without hooks or optional arguments
+_MAX_WHOLE_PLANS = 2  # each holds its own packed copy of every weight
 
 
 @dataclass
@@ -65,17 +65,18 @@ class Site:
     name: str
     settings: Settings
     expected: frozenset[str] = frozenset()  # the layers that `fuse` found in chains
+    encloses: bool = False  # it has no chains of its own, and is here for a whole plan of its frozen children
     plans: dict[str, list[Plan]] = field(default_factory=dict)  # by method
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Site, (self.name, self.settings, self.expected)  # a copy makes its own plans
+        return Site, (self.name, self.settings, self.expected, self.encloses)  # a copy makes its own plans
 
     def plan(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs, as_if_eval: bool = False) -> Plan:
-        def excluded(path: str) -> bool:
-            return self.settings.excludes(join(self.name, path))
-
         freeze = self.settings.freeze
-        return make_plan(module, method, args, kwargs, excluded=excluded, freeze=freeze, as_if_eval=as_if_eval)
+        return make_plan(module, method, args, kwargs, excluded=self._excludes, freeze=freeze, as_if_eval=as_if_eval)
+
+    def _excludes(self, path: str) -> bool:
+        return self.settings.excludes(join(self.name, path))
 
     def run(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Any:
         """The method's result, or MISS if the original has to run."""
@@ -97,16 +98,22 @@ class Site:
         replan = torch.compiler.disable(self._replan) if "torch._dynamo" in sys.modules else self._replan
         return replan(module, method, args, kwargs).run(module, args, kwargs)
 
+    def _is_kin(self, module: nn.Module) -> bool:
+        return SITE in vars(module) and vars(module)[SITE].settings is self.settings
+
     def _title(self, module: nn.Module) -> str:
         return self.name or type(module).__name__
 
     def _replan(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Plan:
         # BatchNorm updates its statistics without advancing their version, which would leave the snapshot stale.
         for name, child in module.named_modules(prefix=self.name) if self.settings.freeze else ():
-            if child.training and isinstance(child, _BatchNorm):
+            if child.training and (isinstance(child, _BatchNorm) or self._is_kin(child)):
                 _refuse_training(name)
-        plan = self.plan(module, method, args, kwargs)
-        self.plans[method].insert(0, plan)
+        plan = None
+        if self.settings.freeze and len(self.plans[method]) < _MAX_WHOLE_PLANS:
+            plan = make_whole_plan(module, method, args, kwargs, excluded=self._excludes)
+        plan = plan or (make_idle_plan(module, method) if self.encloses else self.plan(module, method, args, kwargs))
+        self.plans[method].append(plan)
         if plan.failure and self.expected:
             self.settings.warn_once(f"{self._title(module)}.{method} is no longer fused: {plan.failure}")
         for layer in sorted(self.expected & plan.blocked.keys()):
@@ -169,10 +176,10 @@ def _swapped(base: Any, methods: tuple[str, ...]) -> type:
     return cls
 
 
-def install(module: nn.Module, site: Site) -> None:
+def install(module: nn.Module, site: Site, methods: Iterable[str]) -> None:
     # A class that wraps ours, as FSDP's does, already has the overrides from an earlier `fuse`.
     cls: type = type(module)
-    if missing := tuple(name for name in site.plans if unswapped(cls, name) is cls):
+    if missing := tuple(name for name in methods if unswapped(cls, name) is cls):
         module.__class__ = _swapped(cls, missing)
     vars(module)[SITE] = site
 

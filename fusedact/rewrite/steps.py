@@ -10,25 +10,23 @@ import functools
 import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
 
 from fusedact import functional
 from fusedact.activations import resolve
 from fusedact.dispatch import dispatch
-from fusedact.ops.base import Op
 from fusedact.ops.convolution import Conv2d
+from fusedact.ops.layer import Layer as LayerOp
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
 from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE, Call, log
 from fusedact.rewrite.chains import Chain, Layer, norm_arguments
+from fusedact.rewrite.codegen import compile_nodes
 from fusedact.rewrite.nodes import mutates, operation, reads, users
 from fusedact.rewrite.norm import fold
 
@@ -44,31 +42,6 @@ _WIDENED_BY_CUDA_AUTOCAST = {"pow", "square", "softplus"}
 _SMALLEST_FOLD = 2**18
 
 observer: ContextVar[Callable[[Step, Callable[[], Tensor]], Tensor] | None] = ContextVar("observer", default=None)
-
-
-@dataclass(frozen=True)
-class _Slot:
-    index: int
-
-
-def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(receiver, name)(*args, **kwargs)
-
-
-def _replayer(function: Any, args: Any, kwargs: Any) -> Callable[[list[Any]], Any]:
-    """A call of `function` in which each slot stands for one of the values that it is given."""
-
-    def nested(values: list[Any]) -> Any:
-        filled = map_aggregate((args, kwargs), lambda leaf: values[leaf.index] if type(leaf) is _Slot else leaf)
-        return function(*filled[0], **filled[1])
-
-    def flat(values: list[Any]) -> Any:
-        named = {key: values[arg.index] if type(arg) is _Slot else arg for key, arg in kwargs.items()}
-        return function(*[values[arg.index] if type(arg) is _Slot else arg for arg in args], **named)
-
-    inner: list[Any] = []
-    map_aggregate([arg for arg in (*args, *kwargs.values()) if type(arg) is not _Slot], inner.append)
-    return nested if _Slot in map(type, inner) else flat
 
 
 def _compute_dtype(input: Tensor) -> torch.dtype:
@@ -102,16 +75,7 @@ class Step:
         self._copies = self._must_copy(chain)
         spelled = chain.spelling.nodes if chain.spelling and len(chain.spelling.nodes) > 1 else []
         self._widens = len(chain.layers) < 2 and any(operation(node) in _WIDENED_BY_CUDA_AUTOCAST for node in spelled)
-
-        order = [*self.arguments(chain), *chain.nodes]
-        slots: dict[Node, Any] = {node: _Slot(index) for index, node in enumerate(order) if isinstance(node, Node)}
-        self._original = [
-            _replayer(
-                functools.partial(_call_method, node.target) if isinstance(node.target, str) else node.target,
-                *map_arg((node.args, node.kwargs), slots.__getitem__),
-            )
-            for node in chain.nodes
-        ]
+        self._original = compile_nodes(self.arguments(chain), chain.nodes, chain.pattern)
 
     def operands(self, chain: Chain) -> list[Any]:
         return [operand for layer in chain.layers for operand in (layer.weight, layer.bias)]
@@ -149,7 +113,7 @@ class Step:
             except (TypeError, ValueError):  # raised before any launch, as for a residual that enlarges the output
                 pass
         if output is None:
-            return self._replay(list(values))
+            return self._original(values)
         if self._residual_first and residual.stride() != output.stride() and not _same_order(residual, output):
             return (residual.detach() + output.detach()).copy_(output)  # a sum takes the layout of its first operand
         return output.clone() if self._copies and output.requires_grad else output
@@ -165,11 +129,6 @@ class Step:
             return not self._keeps_dtype or residual.dtype == _compute_dtype(input)
         return True
 
-    def _replay(self, values: list[Any]) -> Tensor:
-        for replay in self._original:
-            values.append(replay(values))
-        return values[-1]
-
     def _weights(self, weights: tuple[Tensor, ...]) -> list[Tensor]:
         return [weight.t() if transposed else weight for weight, transposed in zip(weights, self.transposed)]
 
@@ -184,7 +143,7 @@ class LayerStep(Step):
         self._outputs_axis = int(chain.op == "matmul" or self.transposed[0])  # of the weight
 
     @functools.cached_property
-    def layer(self) -> Op:
+    def layer(self) -> LayerOp:
         """Made in the first call, where a geometry that is in error falls back to PyTorch's own message."""
         return Conv2d.of(*self.geometry) if self.op == "conv2d" else MATMUL if self.op == "matmul" else LINEAR_OP
 

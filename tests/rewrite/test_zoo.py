@@ -94,7 +94,9 @@ def test_architecture(build, name, activations):
         assert sum(call.activation != "linear" for call in calls) == activations
         expected = results(plain, x)["outputs"]
         assert_near(outputs, expected, 1e-4)
-        assert_near(results(fusedact.fuse(copy.deepcopy(plain), freeze=True), x)["outputs"], expected, 1e-4)
+        frozen = fusedact.fuse(copy.deepcopy(plain), freeze=True)
+        for _ in range(2):  # the second call skips the checks that the first has made
+            assert_near(results(frozen, x)["outputs"], expected, 1e-4)
 
     # In float32, rounding flips a few of a deep network's million ReLUs, and each flip moves a gradient. So the rewrite
     # is checked in float64, and the fused ops' own gradients on the models whose activations are smooth.
