@@ -125,7 +125,6 @@ def test_a_later_format_is_not_overwritten():
 def test_many_processes_lose_no_entry():
     code = """
 import sys, torch, fusedact
-from fusedact import timing
 from fusedact.policy import cache
 for width in range(1, 21):
     with fusedact.record() as calls:

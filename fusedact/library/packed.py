@@ -94,6 +94,8 @@ def pack_conv2d(
         return None
     if residual is not None and (residual.shape, residual.stride()) != (plain.shape, plain.stride()):
         return None
+    if residual is not None and plain.is_contiguous():  # torch 2.11's sum fails where the two formats coincide
+        return None
     stride, dilation = _pair(stride), _pair(dilation)
     if isinstance(padding, str):
         total = [(size - 1) * step * (padding == "same") for size, step in zip(weight.shape[2:], dilation)]

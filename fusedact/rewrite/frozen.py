@@ -97,7 +97,8 @@ class FrozenStep(LayerStep):
         if is_transformed():
             return super().apply(*operands)
         if is_grad_enabled():
-            spare = residual.clone() if self.overwrites_residual else residual  # an unfrozen layer may have saved it
+            # An unfrozen layer may have saved the residual.
+            spare = residual.clone() if self.overwrites_residual and residual.is_cpu else residual
             return _RefuseBackward.apply(lambda: self.apply(input, spare, *operands[2:]), *operands)
 
         held = weight, bias, *norm[:-1]
@@ -138,7 +139,7 @@ def frozen_steps(chains: list[Chain]) -> list[Step]:
         held = all(is_weight(operand) for operand in steps[index].operands(chain) if isinstance(operand, Node))
         if chain.op in ("linear", "conv2d") and held:
             steps[index] = step = FrozenStep(chain)
-            step.overwrites_residual = _ends_residual(chain, owners)
+            step.overwrites_residual = chain.op == "conv2d" and _ends_residual(chain, owners)
     return steps
 
 

@@ -93,7 +93,7 @@ class Run:
     def _slicing(self, slots: Slots) -> Callable[[Slots], Tensor] | None:
         """A way that takes a few images at a time through the convolutions whose results would be too large."""
         inputs = [slot for slot in self._inputs if slots[slot] is not None]
-        if len(inputs) > 1 or any(call.step.op != "conv2d" for call in self._calls):
+        if len(inputs) != 1 or any(call.step.op != "conv2d" for call in self._calls):
             return None
         source, images = inputs[0], slots[inputs[0]]
         shapes: dict[int, Any] = {source: images.shape}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from fusedact.nn import GLOBAL_HOOKS, has_hooks
 from fusedact.rewrite.guards import MISS
 from fusedact.rewrite.plans import Plan, make_idle_plan, make_plan, make_whole_plan
 from fusedact.rewrite.shadows import SITE, join, lineage, unswapped
@@ -58,6 +60,11 @@ def _is_intercepted() -> bool:
     return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
+def _is_in_the_way(child: nn.Module) -> bool:
+    """Whether it must be called on its own for now: to run its hooks, to train, or to refuse to."""
+    return child.training or has_hooks(child) or any(GLOBAL_HOOKS)
+
+
 @dataclass
 class Site:
     """The state of one rewritten module."""
@@ -67,6 +74,7 @@ class Site:
     expected: frozenset[str] = frozenset()  # the layers that `fuse` found in chains
     encloses: bool = False  # it has no chains of its own, and is here for a whole plan of its frozen children
     plans: dict[str, list[Plan]] = field(default_factory=dict)  # by method
+    obstacle: nn.Module | None = None  # the child that kept a frozen module's first plan from being a whole one
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Site, (self.name, self.settings, self.expected, self.encloses)  # a copy makes its own plans
@@ -80,8 +88,10 @@ class Site:
 
     def run(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Any:
         """The method's result, or MISS if the original has to run."""
-        if module.training and self.settings.freeze:
+        if module.training and self.settings.freeze and not self.encloses:
             _refuse_training(self._title(module))
+        if (obstacle := self.obstacle) is not None and not _is_in_the_way(obstacle):
+            self.plans, self.obstacle = {}, None
         if _len_torch_function_stack() and _is_intercepted():
             return MISS
         for plan in self.plans.get(method, ()):
@@ -98,22 +108,23 @@ class Site:
         replan = torch.compiler.disable(self._replan) if "torch._dynamo" in sys.modules else self._replan
         return replan(module, method, args, kwargs).run(module, args, kwargs)
 
-    def _is_kin(self, module: nn.Module) -> bool:
-        return SITE in vars(module) and vars(module)[SITE].settings is self.settings
-
     def _title(self, module: nn.Module) -> str:
         return self.name or type(module).__name__
 
     def _replan(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Plan:
         # BatchNorm updates its statistics without advancing their version, which would leave the snapshot stale.
-        for name, child in module.named_modules(prefix=self.name) if self.settings.freeze else ():
-            if child.training and (isinstance(child, _BatchNorm) or self._is_kin(child)):
+        for name, child in module.named_modules(prefix=self.name) if self.settings.freeze and not self.encloses else ():
+            if child.training and isinstance(child, _BatchNorm) and not self.settings.excludes(name):
                 _refuse_training(name)
-        plan = None
-        if self.settings.freeze and len(self.plans[method]) < _MAX_WHOLE_PLANS:
-            plan = make_whole_plan(module, method, args, kwargs, excluded=self._excludes)
+        plans, plan = self.plans.setdefault(method, []), None
+        if self.settings.freeze and len(plans) < _MAX_WHOLE_PLANS:
+            obstacle = next(filter(_is_in_the_way, itertools.islice(module.modules(), 1, None)), None)
+            if obstacle is None:
+                plan = make_whole_plan(module, method, args, kwargs, excluded=self._excludes)
+            elif not plans:
+                self.obstacle = obstacle
         plan = plan or (make_idle_plan(module, method) if self.encloses else self.plan(module, method, args, kwargs))
-        self.plans[method].append(plan)
+        plans.append(plan)
         if plan.failure and self.expected:
             self.settings.warn_once(f"{self._title(module)}.{method} is no longer fused: {plan.failure}")
         for layer in sorted(self.expected & plan.blocked.keys()):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusedact
 from fusedact.rewrite import runs
@@ -73,6 +74,23 @@ def test_a_residual_that_is_still_needed_is_not_overwritten(forward):
     assert IN_PLACE not in operators(fused, x)
 
 
+def test_a_layer_reads_the_residual_where_its_chain_ends():
+    def forward(self, x):
+        y = self.unit(x)
+        early = self.early(y)
+        total = self.late(x) + y
+        return total, early.tanh()
+
+    layers = {name: nn.Conv2d(4, 4, 1) for name in ("early", "late")}
+    assert_repeats(*frozen(net(forward, unit=unit(), **layers)), image())
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 5, 6), (2, 8, 1, 1)])
+def test_a_sum_whose_two_formats_coincide(shape):
+    layers = nn.Sequential(unit(shape[1], 4), nn.Conv2d(4, shape[1], 3, padding=1))
+    assert_repeats(*frozen(net(lambda self, x: x + self.layers(x), layers=layers)), image(*shape))
+
+
 def test_a_residual_that_autograd_saved_is_not_overwritten():
     def forward(self, x):
         y = self.unit(x)
@@ -105,6 +123,7 @@ def test_a_change_deep_in_the_model_is_seen(change):
     assert_repeats(fused, plain, x)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_other_inputs_and_settings_after_a_repeated_call():
     fused, plain = frozen(trunk())
     for x in (image(), image(3, 4, 1, 1), image().contiguous(), image()[0:1, :, ::2], image(0, 4, 5, 6), image()):
@@ -113,6 +132,12 @@ def test_other_inputs_and_settings_after_a_repeated_call():
         assert NEW not in operators(fused, x)
     with torch.autocast("cpu", torch.bfloat16):
         assert fused(x).dtype == plain(x).dtype
+    assert_close(*[torch.func.jvp(model, (x,), (x,)) for model in (fused, plain)], **TOLERANCE)
+    with FlopCounterMode(display=False) as counter, pytest.warns(UserWarning, match="global module hook"):
+        fused(x)
+    assert counter.get_total_flops() == 2 * x.numel() * 4 * (3 * 9 + 2)
+    with pytest.raises(TypeError, match="conv2d"):
+        frozen(unit()[::2])[0](None)
     with pytest.raises(ValueError, match="expected 4D input"):
         fused(x[0])
     with pytest.raises(RuntimeError, match="to have 4 channels"):
@@ -129,21 +154,34 @@ def test_a_rank_that_a_residual_changes_is_read_where_it_was():
         assert_close(fused(x := image()[0], y := image()), plain(x, y), **TOLERANCE)
 
 
-@pytest.mark.parametrize("how", ["added", "unfused", "fused again"])
+@pytest.mark.parametrize("how", ["excluded", "added", "unfused", "fused again"])
 def test_a_head_outside_the_snapshot_trains(how):
-    fused, plain = twins(nn.Sequential(layer().requires_grad_(False), layer()).eval(), freeze=True)
-    assert_repeats(fused, plain, x := torch.randn(5, 8))
+    model = trained(nn.Sequential(trunk().requires_grad_(False), unit()))
+    fused, plain = twins(model, freeze=True, exclude=["1"] * (how == "excluded"))
+    assert_repeats(fused, plain, x := image())
     if how == "added":
         fused[1] = copy.deepcopy(plain[1])
-    else:
+    elif how != "excluded":
         (fusedact.unfuse if how == "unfused" else fusedact.fuse)(fused[1])
-    fused[1].train()
-    with torch.enable_grad():
-        assert_close(*[torch.autograd.grad(model(x).sum(), model[1][0].weight) for model in (fused, plain)])
+    for training in (False, True):
+        gradients = []
+        for model in (fused, plain):
+            model.train(training)[0].eval()
+            with torch.enable_grad():
+                gradients.append(torch.autograd.grad(model(x).sum(), model[1][0].weight))
+        assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_a_hook_in_the_first_call_does_no_lasting_harm():
+    fused, x = frozen(trunk())[0], image()
+    with fused[1][0].register_forward_hook(lambda *_: None):
+        fused(x)
+    fused(x)
+    assert operators(fused, x) == [NEW, NEW, IN_PLACE, NEW, IN_PLACE]
 
 
 def test_a_child_in_training_mode_is_refused():
-    fused = fusedact.fuse(nn.Sequential(nn.Sequential(*layer(), nn.Dropout())).eval(), freeze=True)
+    fused = fusedact.fuse(nn.Sequential(layer()).eval(), freeze=True)
     fused(x := torch.randn(5, 8))
     fused[0].train()
     with pytest.raises(RuntimeError, match="0 is in training mode"):
@@ -158,6 +196,14 @@ def test_large_batches_go_through_wide_layers_in_slices(monkeypatch, batch, last
     assert_repeats(fused, plain, x := image(batch, 4, 5, 6))
     slices = (batch + 1) // 2
     assert sum(name in (NEW, IN_PLACE) for name in operators(fused, x)) == 4 * slices + 3
+
+
+def test_a_run_with_two_inputs_is_not_sliced(monkeypatch):
+    monkeypatch.setattr(runs, "_LARGEST_REUSED_BYTES", 1)
+    model = net(
+        lambda self, x: self.last(self.first(x) + self.skip), first=nn.Conv2d(4, 4, 1), last=unit()[::2], skip=image()
+    )
+    assert_repeats(*frozen(model), image())
 
 
 def test_slices_lower_the_peak_memory(monkeypatch):
