@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.fx import Node
 
@@ -35,6 +35,7 @@ class _Snapshot:
     weight: Tensor
     bias: Tensor | None
     kernels: dict[Any, packed.Kernel | None] = field(default_factory=dict)
+    unpacked: Any = None  # the latest layouts that the fused op took as they were
 
 
 class _RefuseBackward(torch.autograd.Function):
@@ -67,15 +68,15 @@ def may_use_onednn() -> bool:
     return STATE.route == "library" or (STATE.route == "auto" and "cpu" not in STAND_INS)
 
 
-def packing(operand: Any) -> Any:
-    """What a packed kernel may assume of its input or residual, or None for one that no such kernel can read."""
-    if type(operand) not in PLAIN_TYPES or not operand.is_cpu or operand.is_nested or operand.layout != torch.strided:
+def layout_key(operand: Any) -> Any:
+    """What a kernel may assume of its input or residual, or None for one that is no plain dense tensor."""
+    if type(operand) not in PLAIN_TYPES or operand.is_nested or operand.layout != torch.strided:
         return None
-    return operand.shape, operand.stride(), operand.dtype
+    return operand.shape, operand.stride(), operand.dtype, operand.device
 
 
-def _packings(input: Any, residual: Any) -> tuple[Any, Any]:
-    return packing(input), residual is None or packing(residual)
+def _layout_keys(input: Any, residual: Any) -> tuple[Any, Any]:
+    return layout_key(input), residual is None or layout_key(residual)
 
 
 class FrozenStep(LayerStep):
@@ -83,11 +84,16 @@ class FrozenStep(LayerStep):
     _snapshot: _Snapshot | None = None
 
     def kernel(self, values: Sequence[Any]) -> packed.Kernel | None:
-        """The packed kernel that a call with these values has used, if it used one."""
-        snapshot = self._snapshot
-        if snapshot is None or snapshot.stamp != stamp(values[HELD]):
+        """What a call with these values has just run, without the checks that it has passed."""
+        snapshot, key = self._snapshot, _layout_keys(*values[:2])
+        if snapshot is None or snapshot.stamp != stamp(values[HELD]) or values[2] is not None:
             return None
-        return snapshot.kernels.get(_packings(*values[:2]))
+        if may_use_onednn() and (kernel := snapshot.kernels.get(key)):
+            return kernel
+        if key != snapshot.unpacked or not all(key):
+            return None
+        layer, activation, weight, bias = self.layer, self.activation, snapshot.weight, snapshot.bias
+        return lambda input, residual: dispatch(layer, activation, (input, weight, bias, None, residual, None))
 
     def _too_small_to_fold(self, input: Tensor, weight: Tensor) -> bool:
         return False
@@ -106,14 +112,18 @@ class FrozenStep(LayerStep):
             sources = [tensor.detach() for tensor in held if tensor is not None]
             snapshot = self._snapshot = _Snapshot(stamp(held), sources, *self._fold(weight.detach(), bias, *norm))
 
-        if slope is None and may_use_onednn() and all(key := _packings(input, residual)):
+        key = _layout_keys(input, residual)
+        if slope is None and input.is_cpu and may_use_onednn() and all(key):
             if key not in snapshot.kernels and len(snapshot.kernels) < _MAX_PACKINGS:
                 snapshot.kernels[key] = self._pack(input, residual, snapshot)
             if kernel := snapshot.kernels.get(key):
                 if STATE.logs:
                     log(Call(self.op, resolve(self.activation).name, "library", "oneDNN, with a packed weight", None))
                 return kernel(input, residual)
-        return dispatch(self.layer, self.activation, (input, snapshot.weight, snapshot.bias, None, residual, slope))
+        output = dispatch(self.layer, self.activation, (input, snapshot.weight, snapshot.bias, None, residual, slope))
+        plain = not _is_any_autocast_enabled() and (residual is None or residual.stride() == output.stride())
+        snapshot.unpacked = key if plain else None
+        return output
 
     def _pack(self, input: Tensor, residual: Any, snapshot: _Snapshot) -> packed.Kernel | None:
         operands = input, residual, snapshot.weight, snapshot.bias, resolve(self.activation)

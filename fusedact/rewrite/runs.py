@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
 from torch.fx import Graph, Node
 
 from fusedact.autograd.rules import PLAIN_TYPES
 from fusedact.library.packed import Kernel
 from fusedact.policy.options import STATE
-from fusedact.rewrite.frozen import HELD, FrozenStep, is_transformed, may_use_onednn, packing, stamp
+from fusedact.rewrite.frozen import HELD, FrozenStep, is_transformed, layout_key, may_use_onednn, stamp
 from fusedact.rewrite.nodes import reads
 from fusedact.rewrite.steps import observer
 
@@ -54,10 +55,10 @@ class Run:
         return self._run([*arguments, *[None] * len(self._calls)])
 
     def _run(self, slots: Slots) -> Tensor:
-        if is_grad_enabled() or STATE.logs or observer.get() or is_transformed() or not may_use_onednn():
+        if is_grad_enabled() or STATE.logs or observer.get() or is_transformed() or _is_any_autocast_enabled():
             return self._step_by_step(slots)
         held = [slots[slot] for slot in self._held if slots[slot] is not None]
-        key = tuple([packing(slots[slot]) for slot in self._inputs if slots[slot] is not None])
+        key = may_use_onednn(), *[layout_key(slots[slot]) for slot in self._inputs if slots[slot] is not None]
         if None in key or not all(type(tensor) in PLAIN_TYPES for tensor in held):
             return self._step_by_step(slots)
         known = self._known
@@ -71,7 +72,7 @@ class Run:
         return output
 
     def _step_by_step(self, slots: Slots, kernels: list[Kernel | None] | None = None) -> Tensor:
-        """Each step makes its own checks. The packed kernels that they use are added to `kernels`."""
+        """Each step makes its own checks. The kernels that they use are added to `kernels`."""
         for step, arguments, result, dead in self._calls:
             slots[result] = step(*[slots[slot] for slot in arguments])
             if kernels is not None:
@@ -93,7 +94,7 @@ class Run:
     def _slicing(self, slots: Slots) -> Callable[[Slots], Tensor] | None:
         """A way that takes a few images at a time through the convolutions whose results would be too large."""
         inputs = [slot for slot in self._inputs if slots[slot] is not None]
-        if len(inputs) != 1 or any(call.step.op != "conv2d" for call in self._calls):
+        if len(inputs) != 1 or not slots[inputs[0]].is_cpu or any(call.step.op != "conv2d" for call in self._calls):
             return None
         source, images = inputs[0], slots[inputs[0]]
         shapes: dict[int, Any] = {source: images.shape}

@@ -219,3 +219,17 @@ def test_threads_share_a_model():
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(torch.no_grad()(fused), inputs))
     assert_close(outputs, list(map(plain, inputs)), **TOLERANCE)
+
+
+def test_unpacked_layers_skip_their_checks_too(triton, monkeypatch):
+    fused, plain = (model.to(triton.device) for model in frozen(trunk()))
+    assert_repeats(fused, plain, x := image().to(triton.device))
+    monkeypatch.setattr(FrozenStep, "apply", None)
+    triton.launches.clear()
+    fused(x)
+    assert len(triton.launches) == 5
+
+
+def test_a_sum_keeps_the_layout_of_its_first_operand():
+    fused, plain = frozen(net(lambda self, x: x + self.unit[0](x), unit=unit()))
+    assert_repeats(fused, plain, image().contiguous())
