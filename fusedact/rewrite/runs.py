@@ -22,8 +22,9 @@ from fusedact.rewrite.frozen import HELD, FrozenStep, is_transformed, layout_key
 from fusedact.rewrite.nodes import reads
 from fusedact.rewrite.steps import observer
 
-# glibc maps a larger tensor afresh every time, and the page faults take several times as long as a 1x1 convolution.
-_LARGEST_REUSED_BYTES = 2**25 - 2**12
+# glibc maps a tensor of 32 MiB afresh every time, and gives back a heap whose free end reaches twice that, as a few
+# tensors of half the size can. The page faults then take several times as long as a 1x1 convolution.
+_LARGEST_REUSED_BYTES = 2**24 - 2**12
 _MAX_LAYOUTS = 64
 
 Slots = list[Any]  # a run's arguments, and then each step's result
