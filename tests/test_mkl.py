@@ -17,8 +17,7 @@ LAYOUTS = [(torch.channels_last, (2, 384, 5, 7), 352), (torch.contiguous_format,
 
 @pytest.fixture(autouse=True)
 def _everywhere(monkeypatch):
-    monkeypatch.setattr(onednn, "_is_amd", lambda: True)
-    monkeypatch.setattr(onednn, "_outruns_mkl", lambda: False)
+    monkeypatch.setattr(onednn, "_processor", lambda: ("AMD", False))
     STATE.epoch += 1
     yield
     STATE.epoch += 1

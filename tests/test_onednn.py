@@ -22,7 +22,7 @@ IN_PLACE = ["relu", "relu6", "hardsigmoid", "mish", fusedact.activation("leaky_r
 
 @pytest.fixture(autouse=True)
 def _everywhere(monkeypatch):
-    monkeypatch.setattr(onednn, "_outruns_mkl", lambda: True)
+    monkeypatch.setattr(onednn, "_processor", lambda: ("AMD", True))
     STATE.epoch += 1
     yield
     STATE.epoch += 1
@@ -39,6 +39,24 @@ def test_linear(fused, activation):
     arguments = operands(260, 264, 256, torch.float32) | {"activation": activation}
     assert ran_as(fused, "linear", arguments, arguments) == "oneDNN" + ", finished in place" * (activation in IN_PLACE)
     assert ran_as(fused, "linear", arguments, ()).startswith("oneDNN")
+
+
+@pytest.mark.parametrize(
+    ("rows", "weight", "activation", "taken"),
+    [
+        (32, (1024, 1024), "gelu", True),
+        (32, (1024, 1024), "relu", True),
+        (2, (1024, 1024), "gelu", False),
+        (300, (1024, 1024), "gelu", False),
+        (4096, (128, 64), "gelu", True),
+        (4096, (128, 64), "relu", False),
+    ],
+)
+def test_a_xeon_takes_it_for_few_rows_or_a_shallow_post_op(fused, monkeypatch, rows, weight, activation, taken):
+    monkeypatch.setattr(onednn, "_processor", lambda: ("Intel", True))
+    arguments = {"input": torch.randn(rows, weight[1]), "weight": torch.randn(weight) / weight[1] ** 0.5}
+    arguments |= {"bias": torch.randn(weight[0]), "activation": activation}
+    assert ran_as(fused, "linear", arguments, arguments).startswith("oneDNN") == taken
 
 
 @pytest.mark.parametrize("activation", [None, "silu"])

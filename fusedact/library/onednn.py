@@ -49,20 +49,27 @@ def post_op(activation: Activation) -> PostOp | None:
 
 
 @cache
-def _is_amd() -> bool:
-    """PyTorch's float32 matmul is MKL's, which is at its best only on Intel's processors."""
-    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkl.is_available()
+def _processor() -> tuple[str, bool] | None:
+    """Its maker, and whether it has AVX-512. None unless PyTorch's float32 matmul is MKL's, which favours Intel's."""
+    name = torch.cpu.get_capabilities().get("cpu_name", "")
+    maker = next((maker for maker in ("AMD", "Intel") if maker in name), None)
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return (maker, wide) if maker and torch.backends.mkl.is_available() else None
 
 
-@cache
 def _outruns_mkl() -> bool:
     """On an EPYC with AVX-512, oneDNN's fused linear layers measured 1.3 to 2.4 times as fast as eager's."""
-    return _is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _processor() == ("AMD", True)
 
 
 def is_level_with_mkl() -> bool:
     """On an EPYC with AVX2 the two reach the same rate, so what counts is which of them copies less."""
-    return _is_amd() and not _outruns_mkl()
+    return _processor() == ("AMD", False)
+
+
+def _is_xeon() -> bool:
+    """On one with AVX-512, MKL is as fast as oneDNN or faster, except where there are few rows or little depth."""
+    return _processor() == ("Intel", True)
 
 
 def wins_matmul(rows: int, weight: Layout) -> bool:
@@ -71,8 +78,18 @@ def wins_matmul(rows: int, weight: Layout) -> bool:
         return False
     if _outruns_mkl():
         return rows * weight.numel >= 2**22 and rows > 1 and min(weight.shape) >= 16
+    if weight.strides[1] != 1:
+        return False
+    if _is_xeon():  # measured: 1.0 to 1.9 times as fast, and half as fast with two rows
+        return 8 <= rows <= 256 and weight.numel >= max(2**20, 2**25 / rows)
     few_rows = 1 < rows <= 64 and weight.numel >= rows * 2**17 + 2**19  # measured: 1.2 to 2 times as fast
-    return is_level_with_mkl() and few_rows and weight.strides[1] == 1
+    return is_level_with_mkl() and few_rows
+
+
+def _wins_with_post_op(rows: int, weight: Layout) -> bool:
+    """After so shallow a float32 product, the activation's pass counts: on a Xeon, 1.05 to 1.25 times as fast."""
+    shallow = rows >= 4096 and 64 <= weight.shape[1] <= 128 <= weight.shape[0]
+    return _is_xeon() and shallow and weight.dtype == torch.float32 and available(weight.dtype)
 
 
 def linear(rows: int, weight: Layout, activation: Activation, residual: bool) -> Kernel | None:
@@ -81,9 +98,10 @@ def linear(rows: int, weight: Layout, activation: Activation, residual: bool) ->
     narrow = weight.dtype != torch.float32 and available(weight.dtype) and rows * weight.numel >= 2**22
     if bare and not residual and _wins_as_convolution(rows, weight):
         return _as_convolution
-    if post is None or not (narrow or wins_matmul(rows, weight)) or (residual and not bare):
+    wins = narrow or wins_matmul(rows, weight) or (not bare and _wins_with_post_op(rows, weight))
+    if post is None or not wins or (residual and not bare):
         return None
-    if not (narrow or _outruns_mkl()) and (residual or not bare):
+    if is_level_with_mkl() and not narrow and (residual or not bare):
         return None  # with AVX2, a matmul's post-op is slower than a pass of PyTorch's: 0.75 times eager, with gelu
     op = torch.ops.mkldnn._linear_pointwise
     if residual:
