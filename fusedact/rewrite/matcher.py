@@ -76,7 +76,7 @@ class _Matcher:
     @staticmethod
     def _norms(chain: Chain) -> list[Chain | str]:
         return [
-            _join(chain, user, norm=user) if given["training"] is False else "BatchNorm is in training mode"
+            _join(chain, user, norm=user) if given.get("training", False) is False else "BatchNorm is in training mode"
             for user in users(chain.output)
             if operation(user) == "batch_norm" and (given := norm_arguments(user))["input"] is chain.output
         ]

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.fx import Node
 
+from fusedact.rewrite.norm import arithmetic_batch_norm
+
 _OP_MODULES = {"torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft"}
 _WRAPPER_MODULES = {"torch.nn.functional", "torch.functional"}
 _INPLACE_OPERATORS = {"iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul", "iand", "ior", "ixor"}
@@ -44,6 +46,8 @@ def _spelling(node: Node) -> str | None:
         return None if target.startswith("__") else target
     if node.op != "call_function":
         return None
+    if target is arithmetic_batch_norm:
+        return "batch_norm"
     if is_torch_op(target):
         return target.__name__.removeprefix("special_")
     if isinstance(target, BuiltinFunctionType) and target.__module__ == "_operator":
@@ -90,7 +94,7 @@ def _updates_state(node: Node) -> bool:
     name = operation(node)
     if name in ("embedding", "embedding_bag"):
         return arguments(node).get("max_norm") is not None
-    if name not in ("batch_norm", "instance_norm"):
+    if name not in ("batch_norm", "instance_norm") or node.target is arithmetic_batch_norm:
         return False
     given = arguments(node, ("input", "weight", "bias", "running_mean", "running_var", "training"))
     return given["running_mean"] is not None and given.get("training", given.get("use_input_stats")) is not False

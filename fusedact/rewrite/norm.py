@@ -17,6 +17,15 @@ from fusedact.triton_kernels.launch import Gpu, KernelFailure, Launch
 from fusedact.triton_kernels.norm import plan_fold
 
 
+def arithmetic_batch_norm(
+    input: Tensor, running_mean: Tensor, running_var: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> Tensor:
+    """BatchNorm as detectors' `FrozenBatchNorm2d` layers write it. Unlike PyTorch's, it broadcasts and promotes."""
+    mean, variance, gain, offset = (each.reshape(1, -1, 1, 1) for each in (running_mean, running_var, weight, bias))
+    scale = gain * (variance + eps).rsqrt()
+    return input * scale + (offset - mean * scale)
+
+
 def fold(bias: Any, mean: Tensor, variance: Tensor, gain: Any, offset: Any, eps: float) -> tuple[Tensor, Tensor]:
     tensors = bias, mean, variance, gain, offset
     on_a_card = STAND_INS or (mean.is_cuda and all(tensor is None or tensor.is_cuda for tensor in tensors))

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fusedact.rewrite.nodes import arguments, between, is_pure, mutates, only_user, operation, reads
+from fusedact.rewrite.norm import arithmetic_batch_norm
 
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
@@ -31,6 +32,8 @@ def simplify(graph: Graph) -> list[Node]:
             node.args[0].replace_all_uses_with(node, node.__lt__)
         elif operation(node) == "addmm":
             _restore_linear(node)
+        elif operation(node) == "add":
+            _restore_batch_norm(node)
     for node in reversed(graph.nodes):
         if not node.users and _only_describes(node):
             graph.erase_node(node)
@@ -56,6 +59,38 @@ def _only_describes(node: Node) -> bool:
         return False
     size = node.target is operator.getitem and isinstance(node.meta.get("example_value"), (int, torch.SymInt))
     return bool(node.op == "get_attr" or node.meta.get("metadata") or reads(node) or size)
+
+
+def _restore_batch_norm(result: Node) -> None:
+    """Turn the arithmetic of `arithmetic_batch_norm`, after a convolution, into one call."""
+    nodes: set[Node] = set()
+
+    def operands(node: Any, *names: str) -> tuple[Any, ...]:
+        if operation(node) not in names or mutates(node) or node.kwargs:
+            return ()
+        nodes.add(node)
+        return node.args
+
+    try:
+        product, shift = operands(result, "add")
+        input, scale = operands(product, "mul")
+        gain, root = operands(scale, "mul")
+        (total,) = operands(root, "rsqrt")
+        variance, eps = operands(total, "add")
+        offset, scaled_mean = operands(shift, "sub")
+        mean, factor = operands(scaled_mean, "mul")
+    except ValueError:
+        return
+    views = [operands(node, "reshape", "view") for node in (mean, variance, gain, offset)]
+    if operation(input) != "conv2d" or factor is not scale or not isinstance(eps, (int, float)):
+        return
+    inner = sorted(nodes - {result})
+    private = all(nodes.issuperset(node.users) for node in inner)
+    if private and all(view[1:] == (1, -1, 1, 1) for view in views) and all(map(is_pure, between(inner[0], result))):
+        result.op, result.target = "call_function", arithmetic_batch_norm
+        result.args = (input, *(view[0] for view in views), eps)
+        for node in reversed(inner):
+            result.graph.erase_node(node)
 
 
 def _restore_linear(product: Node) -> None:

@@ -28,7 +28,7 @@ from fusedact.policy.options import STATE, Call, log
 from fusedact.rewrite.chains import Chain, Layer, norm_arguments
 from fusedact.rewrite.codegen import compile_nodes
 from fusedact.rewrite.nodes import mutates, operation, reads, users
-from fusedact.rewrite.norm import fold
+from fusedact.rewrite.norm import arithmetic_batch_norm, fold
 
 # A DTensor or a quantised weight must see the calls that its author expects. torch.compile traces with the last two.
 _PLAIN = frozenset([Tensor, nn.Parameter, type(None), float, int, FakeTensor, FunctionalTensor])
@@ -141,6 +141,7 @@ class LayerStep(Step):
         self.op = chain.op
         self.geometry = chain.layers[0].geometry
         self._outputs_axis = int(chain.op == "matmul" or self.transposed[0])  # of the weight
+        self._arithmetic_norm = chain.norm is not None and chain.norm.target is arithmetic_batch_norm
 
     @functools.cached_property
     def layer(self) -> LayerOp:
@@ -161,7 +162,10 @@ class LayerStep(Step):
                 return None
             if mean is not None and mean.numel() == 1 and weight.size(self._outputs_axis) != 1:
                 return None  # the op would broadcast what BatchNorm refuses
-            if mean is not None and self._too_small_to_fold(input, weight):
+            if self._arithmetic_norm:  # it would promote autocast's output, and is a fold already
+                if {(each.shape, each.dtype) for each in operands[5:9]} != {(weight.shape[:1], _compute_dtype(input))}:
+                    return None
+            elif mean is not None and self._too_small_to_fold(input, weight):
                 return None
         return self.apply(input, residual, slope, weight.t() if self.transposed[0] else weight, bias, *operands[5:])
 
