@@ -14,9 +14,11 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from fusedact.rewrite.decorators import BODY, undecorated
 from fusedact.rewrite.plans import Plan
-from fusedact.rewrite.shadows import lineage
-from fusedact.rewrite.sites import Settings, Site, install, uninstall
+from fusedact.rewrite.shadows import lineage, unswapped
+from fusedact.rewrite.sites import Settings, Site
+from fusedact.rewrite.swap import install, uninstall
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,7 +39,7 @@ def _required_tensors(function: FunctionType) -> tuple[tuple[torch.Tensor, ...],
 
 
 def survey(module: nn.Module, site: Site, as_if_eval: bool = False) -> Iterator[tuple[str, Plan]]:
-    """Plan `forward`, or failing that the methods that it names: BERT's MLP lies in `feed_forward_chunk`."""
+    """Plan `forward`, or else its body, or else the methods that it names: BERT's MLP is `feed_forward_chunk`."""
     cls = type(module)
     if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)):  # they replace their own class
         return
@@ -48,8 +50,12 @@ def survey(module: nn.Module, site: Site, as_if_eval: bool = False) -> Iterator[
         function = inspect.getattr_static(cls, name)
         if not isinstance(function, FunctionType):
             continue
-        plan = site.plan(module, name, *_required_tensors(function), as_if_eval)
-        yield name, plan
+        original = getattr(unswapped(cls, name), name)
+        for method in [name] if undecorated(original) is original else [name, name + BODY]:
+            plan = site.plan(module, method, *_required_tensors(function), as_if_eval)
+            if not plan.failure:
+                break
+        yield method, plan
         for other in getattr(inspect.unwrap(function), "__code__", function.__code__).co_names if plan.failure else ():
             if other not in pending and not hasattr(nn.Module, other) and _is_method(cls, other):
                 pending.append(other)

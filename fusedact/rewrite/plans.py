@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from fusedact.rewrite.bytecode import Untraceable
 from fusedact.rewrite.chains import Chain, Layer
 from fusedact.rewrite.codegen import compile_plan
+from fusedact.rewrite.decorators import BODY, undecorated
 from fusedact.rewrite.frozen import frozen_steps
 from fusedact.rewrite.guards import Guards
 from fusedact.rewrite.matcher import match
@@ -168,7 +169,9 @@ def make_idle_plan(module: nn.Module, method: str) -> Plan:
 
 def _original(module: nn.Module, method: str) -> tuple[Callable[..., Any], str]:
     """The method as it was before `fuse`, and its title."""
-    return getattr(unswapped(type(module), method), method), f"{type(module).__name__}.{method}"
+    name = method.removesuffix(BODY)
+    function = getattr(unswapped(type(module), name), name)
+    return function if name == method else undecorated(function), f"{type(module).__name__}.{method}"
 
 
 def _substitute(graph: Graph, chains: list[Chain], freeze: bool) -> list[Fusion]:

@@ -16,6 +16,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusedact.policy.options import record
+from fusedact.rewrite.decorators import BODY
 from fusedact.rewrite.model import check_model, rewrite, survey, unfuse
 from fusedact.rewrite.plans import Plan
 from fusedact.rewrite.shadows import SITE, join
@@ -120,7 +121,8 @@ def _inspect(model: nn.Module, settings: Settings) -> tuple[list[Fused], list[Sk
             if not settings.excludes(name.rpartition(".")[0]):
                 blocked[name] = "it is excluded"
             continue
-        for method, plan in () if name in inlined else survey(module, site or Site(name, settings)):
+        for key, plan in () if name in inlined else survey(module, site or Site(name, settings)):
+            method = key.removesuffix(BODY)
             for layer, why in plan.skipped.items():
                 reasons.setdefault(join(name, layer), why)
             blocked.update({join(name, layer): why for layer, why in plan.blocked.items()})

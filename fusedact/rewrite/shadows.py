@@ -27,6 +27,7 @@ _CONSTANTS = (int, float, complex, str, bytes, range, enum.Enum, torch.dtype, to
 _SINGLETONS = (type, ModuleType, FunctionType, BuiltinFunctionType)  # guarded by identity; other objects by type
 _ABSENT = object()
 SITE = "_fusedact_site"  # the attribute in which a rewritten module keeps its plans
+OVERRIDE = "_fusedact_override"  # on a method that `fuse` made: itself, and the class that it overrides
 HOOKS_RAN = "<hooks>"  # listed among the escaped paths, since a hook can reach anything
 
 
@@ -48,7 +49,7 @@ def lineage(path: str) -> list[str]:
 def unswapped(cls: type, name: str) -> type:
     """The class whose attribute does the work: `cls` itself, unless `fuse` overrode this method."""
     function = inspect.getattr_static(cls, name, None)
-    override, base = getattr(function, "_fusedact_override", (_ABSENT, cls))
+    override, base = getattr(function, OVERRIDE, (_ABSENT, cls))
     return unswapped(base, name) if override is function else cls  # functools.wraps copies the mark onto wrappers
 
 

@@ -1,13 +1,10 @@
-"""How a module is made to run its plans, while it stays the same module."""
+"""A rewritten module's plans, and the choice among them at each call."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NoReturn
@@ -23,10 +20,9 @@ from torch.utils._device import DeviceContext
 from fusedact.nn import GLOBAL_HOOKS, has_hooks
 from fusedact.rewrite.guards import MISS
 from fusedact.rewrite.plans import Plan, make_idle_plan, make_plan, make_whole_plan
-from fusedact.rewrite.shadows import SITE, join, lineage, unswapped
+from fusedact.rewrite.shadows import join, lineage
 from fusedact.rewrite.tracer import Args, Kwargs
 
-SWAPPED = "_fusedact_swapped"
 _MAX_PLANS = 8  # for one method: train and eval, with and without hooks or optional arguments
 _MAX_WHOLE_PLANS = 2  # each holds its own packed copy of every weight
 
@@ -130,72 +126,3 @@ class Site:
         for layer in sorted(self.expected & plan.blocked.keys()):
             self.settings.warn_once(f"{join(self.name, layer)} is no longer fused: {plan.blocked[layer]}")
         return plan
-
-
-def _override(base: type, name: str) -> Callable[..., Any]:
-    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Compilers, exporters and tracers get the original, which they can read and which needs no fusedact to load.
-        if not torch.compiler.is_compiling() and not torch._C._get_tracing_state():
-            site = self.__dict__.get(SITE)  # a slice of a Sequential has our class and no site
-            outermost = getattr(type(self), name) is method  # a plan stands for the whole method, wrappers included
-            if site is not None and outermost and (result := site.run(self, name, args, kwargs)) is not MISS:
-                return result
-        return getattr(base, name)(self, *args, **kwargs)
-
-    method.__code__ = method.__code__.replace(co_name=name)  # Dynamo counts recompilations by code object
-    functools.update_wrapper(method, getattr(base, name))
-    method._fusedact_override = method, base  # type: ignore[attr-defined]
-    return method
-
-
-def _blank(base: type, methods: tuple[str, ...]) -> nn.Module:
-    return object.__new__(_swapped(base, methods))
-
-
-@contextlib.contextmanager
-def _unannounced(base: Any) -> Iterator[None]:
-    """Keep a new subclass from `__init_subclass__`, which may want arguments or fill a registry.
-
-    A mixin that overrode it would change the class's layout, and `__class__` could then not be assigned.
-    """
-    own = vars(base).get("__init_subclass__")
-    base.__init_subclass__ = classmethod(lambda cls: None)
-    try:
-        yield
-    finally:
-        if own is None:
-            del base.__init_subclass__
-        else:
-            base.__init_subclass__ = own
-
-
-@functools.cache
-def _swapped(base: Any, methods: tuple[str, ...]) -> type:
-    """A subclass that passes for `base`. A method set on the instance would follow neither copies nor replicas."""
-
-    def __reduce_ex__(self: nn.Module, protocol: int) -> Any:
-        create, arguments, *state = base.__reduce_ex__(self, protocol)
-        if arguments[:1] == (cls,):  # pickle could not find our class by its name
-            create, arguments = _blank, (base, methods)
-        return create, arguments, *state
-
-    namespace: dict[str, Any] = {name: _override(base, name) for name in methods}
-    disguise = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    namespace |= {**disguise, "__reduce_ex__": __reduce_ex__, SWAPPED: True}
-    with _unannounced(base):
-        cls = type(base)(base.__name__, (base,), namespace)
-    return cls
-
-
-def install(module: nn.Module, site: Site, methods: Iterable[str]) -> None:
-    # A class that wraps ours, as FSDP's does, already has the overrides from an earlier `fuse`.
-    cls: type = type(module)
-    if missing := tuple(name for name in methods if unswapped(cls, name) is cls):
-        module.__class__ = _swapped(cls, missing)
-    vars(module)[SITE] = site
-
-
-def uninstall(module: nn.Module) -> None:
-    vars(module).pop(SITE, None)
-    while SWAPPED in vars(type(module)):
-        module.__class__ = type(module).__bases__[0]

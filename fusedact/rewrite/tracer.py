@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from fusedact.nn import GLOBAL_HOOKS, has_hooks
 from fusedact.rewrite import intrinsics
 from fusedact.rewrite.bytecode import Untraceable, WritesGlobal, audit, instruction_at
+from fusedact.rewrite.decorators import BODY, undecorated
 from fusedact.rewrite.guards import Guards
 from fusedact.rewrite.nodes import is_torch_op, reads
 from fusedact.rewrite.shadows import HOOKS_RAN, Shadow, Shadows, is_constant, is_traced, origin, real
@@ -99,12 +100,13 @@ class Tracer:
         self._decisions: list[bool] = []  # for the branches of the innermost function
         self._branches = 0
 
-    def trace(self, name: str, args: Args, kwargs: Kwargs) -> None:
+    def trace(self, method: str, args: Args, kwargs: Kwargs) -> None:
         self.guards.require(f"len(args) == {len(args)} and len(kwargs) == {len(kwargs)}")
         args = tuple(self._argument(value, f"args[{index}]") for index, value in enumerate(args))
         kwargs = {key: self._argument(value, f"kwargs[{key!r}]") for key, value in kwargs.items()}
-        function = self.shadows.function(type(self.root), name)
-        result = self._run(real(function), (self.shadows.wrap(self.root, "self", ""), *args), kwargs)
+        function = real(self.shadows.function(type(self.root), method.removesuffix(BODY)))
+        function = undecorated(function) if method.endswith(BODY) else function
+        result = self._run(function, (self.shadows.wrap(self.root, "self", ""), *args), kwargs)
         self.shadows.check_unchanged()
         self.graph.output(self._lower(result))
 

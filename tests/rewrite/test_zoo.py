@@ -195,3 +195,38 @@ def test_pretrained_gpt2_gives_the_same_text(freeze):
         actual = fusedact.fuse(model, freeze=freeze).generate(**prompt, max_new_tokens=20, do_sample=False)
     assert torch.equal(actual, expected)
     assert sum(call.activation == "gelu_tanh" for call in calls) == 6 * 20
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_layers_of_transformers_that_hold_their_own_mlp(checkpointing):
+    fused, plain = twins(transformers_model("opt").train())
+    if checkpointing:
+        fused.gradient_checkpointing_enable()
+    x = torch.randint(99, (2, 12))
+    with fusedact.record() as calls:
+        actual = results(fused, x)
+    assert sum(call.activation == "relu" for call in calls) == 3 * (1 + checkpointing)
+    for key in ("outputs", "gradients"):
+        assert_near(actual[key], results(plain, x)[key], 1e-4)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_detectors_backbone(freeze):
+    torchvision = pytest.importorskip("torchvision")
+    model = torchvision.models.resnet18(norm_layer=torchvision.ops.FrozenBatchNorm2d)
+    for buffer in model.buffers():
+        buffer.uniform_(0.5, 1.5)
+    fused, plain = twins(model.eval().to(memory_format=torch.channels_last), freeze=freeze)
+    x = torch.randn(2, 3, 64, 64)
+    with fusedact.record() as calls:
+        assert_near([fused(x)], [plain(x)], 1e-4)
+    assert len(calls) == 20
+
+
+@torch.no_grad()
+def test_the_compile_backend_reaches_an_mlp_that_branches_on_a_dtype():
+    model, x = transformers_model("t5").encoder.eval(), torch.randint(99, (2, 12))
+    compiled, graphs = compile_and_list(model)
+    assert_near(results(compiled, x)["outputs"], results(model, x)["outputs"], 1e-4)
+    assert sum(graph.count("mlp") for graph in graphs) == 3

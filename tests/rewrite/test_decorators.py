@@ -1,0 +1,136 @@
+"""A forward whose decorators cannot be traced."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+import fusedact
+from tests.rewrite.compare import Net, assert_same, net, pair, patterns, reasons, twins
+
+
+def body(self, x, shift=0.0):
+    return self.fc(x).relu() + shift
+
+
+def logged(function, log):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        try:
+            return function(*args, **kwargs) * 2
+        finally:
+            log.append(function.__code__.co_varnames)
+
+    return wrapper
+
+
+class Checkpointed(Net):
+    """As in transformers: each subclass's forward is wrapped, and only the outermost wrapper checkpoints."""
+
+    def __init_subclass__(cls):
+        forward = cls.forward
+
+        @functools.wraps(forward)
+        def wrapper(self, x):
+            if type(self).forward is wrapper:
+                return checkpoint(forward, self, x, use_reentrant=False)
+            return forward(self, x)
+
+        cls.forward = wrapper
+
+
+class Layer(Checkpointed):
+    def forward(self, x):
+        return self.fc(x).relu()
+
+
+def passes(model):
+    """How often the fused layer runs in a training step."""
+    with fusedact.record() as calls, set_checkpoint_early_stop(False):
+        model(torch.randn(5, 8)).sum().backward()
+    return len(calls)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_each_decorator_runs_once_and_sees_the_function_that_it_wrapped(freeze):
+    log = []
+    fused, plain = twins(net(logged(logged(body, log), log), fc=nn.Linear(8, 8)).eval(), freeze=freeze)
+    assert patterns(fused) == ["linear + relu"]
+    assert not log
+    with torch.set_grad_enabled(not freeze):
+        assert assert_same(fused, plain, torch.randn(5, 8), shift=1.0) == ["linear"]
+    assert log == [("self", "x", "shift"), ("args", "kwargs")] * 2
+
+
+def test_no_grad_and_autocast_hold_around_the_body():
+    fused, _ = pair(torch.no_grad()(torch.autocast("cpu")(body)))
+    with fusedact.record() as calls:
+        y = fused(torch.randn(5, 8))
+    assert (len(calls), y.requires_grad, y.dtype) == (1, False, torch.bfloat16)
+
+
+def test_a_decorator_may_pass_self_by_name():
+    @functools.wraps(inner := body)
+    def by_name(self, x):
+        with torch.enable_grad():
+            return inner(self=self, x=x)
+
+    assert_same(*pair(by_name), torch.randn(5, 8))
+
+
+@pytest.mark.filterwarnings("ignore:fuse found nothing")
+def test_a_wrapper_that_finds_the_function_elsewhere_is_reported():
+    @functools.wraps(body)
+    def wrapper(self, x):
+        with torch.enable_grad():
+            return body(self, x)
+
+    fused, plain = pair(wrapper)
+    assert assert_same(fused, plain, torch.randn(5, 8)) == []
+    assert "has a try or with block" in reasons(fused)[""]
+
+
+def test_a_forward_that_is_replaced_later_runs():
+    fused, plain = pair(logged(body, []))
+    fused(x := torch.randn(5, 8))
+    type(plain).forward = logged(lambda self, x: self.fc(x).tanh(), [])
+    assert_same(fused, plain, x)
+    assert assert_same(fusedact.fuse(fused), plain, x) == ["linear"]
+
+
+def test_a_subclass_with_another_body_runs_its_own():
+    class Negated:
+        def forward(self, x):
+            return -super().forward(x)
+
+    fused, plain = pair(logged(body, []))
+    for model in (fused, plain):
+        model.__class__ = type("Wrapped", (Negated, type(model)), {})
+    assert_same(fused, plain, torch.randn(5, 8))
+
+
+def test_the_outermost_wrapper_still_checkpoints():
+    fused, plain = twins(Layer(fc=nn.Linear(8, 8)))
+    assert_same(fused, plain, torch.randn(5, 8))
+    assert [passes(model) for model in (fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)))] == [2, 2, 2]
+    assert type(fusedact.unfuse(fused)) is Layer
+
+
+def test_a_subclass_that_adds_a_wrapper_checkpoints_once():
+    fused = fusedact.fuse(Layer(fc=nn.Linear(8, 8)))
+    fused.__class__ = type("Sharded", (type(fused),), {})
+    assert passes(fused) == 2
+    assert passes(fusedact.fuse(fused)) == 2
+
+
+def test_compiling_keeps_the_checkpoint():
+    fused, plain = twins(Layer(fc=nn.Linear(8, 8)))
+    graphs = []
+    compiled = torch.compile(fused, backend=lambda module, _: graphs.append(module.code) or module, fullgraph=True)
+    assert_close(compiled(x := torch.randn(5, 8)), plain(x))
+    assert "checkpoint" in graphs[0]
