@@ -95,6 +95,19 @@ def test_the_vendors_rectifier_is_used_only_where_no_nan_can_arise(fused, name, 
     torch.testing.assert_close(y, getattr(F, name)(F.conv2d(**tensors)), equal_nan=True, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.skipif(not onednn.available(torch.bfloat16), reason="oneDNN has no bfloat16 on this processor")
+@pytest.mark.parametrize("poison", [0.0, math.nan, math.inf, -math.inf])
+def test_the_vendors_rectifier_keeps_nan_in_16_bits(fused, poison):
+    x = torch.randint(-3, 4, (2, 8, 64, 64)).bfloat16().contiguous(memory_format=torch.channels_last)
+    weight = torch.randint(-3, 4, (64, 8, 1, 1)).bfloat16()  # every sum is exact
+    x[1, 2, 3, 4], weight[5] = poison, 0
+    with fusedact.record() as calls:
+        y = fusedact.conv2d(x, weight, activation="relu6")
+    assert calls[0].reason.endswith("runs as: oneDNN")
+    assert y[1, 5, 3, 4].isnan() == (poison != 0)
+    torch.testing.assert_close(y, F.relu6(F.conv2d(x, weight)), equal_nan=True, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("absent", ["disabled", "missing"])
 def test_public_ops_serve_a_build_without_onednn(fused, absent, monkeypatch):
     if absent == "missing":

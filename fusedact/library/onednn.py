@@ -154,7 +154,7 @@ def convolution(
         all(x.like().axes(x.order) == x.axes(x.order) for x in (input, weight)),
     )
     cheaper = output.numel >= max(2**19, 3 * (input.numel + weight.numel))
-    if rectifier is None or not (dense and cheaper and input.dtype == torch.float32):
+    if rectifier is None or not (dense and cheaper):
         return None
 
     def run(input: Tensor, weight: Tensor, bias: Any, _: None) -> Tensor:
@@ -167,9 +167,11 @@ def convolution(
 
 
 def _bounded(tensor: Tensor) -> bool:
-    """Whether the norm is under 1e18. By Cauchy-Schwarz, products of two such tensors neither overflow nor hold NaN."""
+    """Whether it is so small that its products with another such tensor neither overflow float32 nor hold NaN."""
     flat = tensor.as_strided((tensor.numel(),), (1,))
-    return torch.dot(flat, flat).item() < 1e36
+    if flat.dtype == torch.float32:
+        return torch.dot(flat, flat).item() < 1e36  # by Cauchy-Schwarz
+    return all(abs(end.item()) < 1e12 for end in flat.aminmax())  # in 16 bits, dot is 40 times as slow
 
 
 def overruns(weight: Sequence[int], stride: tuple[int, int], padding: Sequence[int]) -> bool:

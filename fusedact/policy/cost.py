@@ -49,9 +49,10 @@ BROADCAST_PASS = 2.5  # eager adds a convolution's bias, or multiplies by a scal
 LARGEST_BACKWARD_EPILOGUE = 2**22
 
 # On a CPU, the tails from which working in place repays the library route's Python. In training it saves only one
-# allocation, so that has to be one that the C library maps afresh. Measured on two AMD EPYC cores with AVX2.
+# allocation, so that has to be one that glibc maps afresh: half that size measured 0.78 to 0.94 times eager.
+# Measured on two cores each of AMD EPYCs with AVX2 and with AVX-512.
 CPU_INFERENCE_TAIL = 2**18
-CPU_TRAINING_TAIL = 2**24
+CPU_TRAINING_TAIL = 2**25
 CPU_BLOCK_FLOPS = 5e8  # from here on a block's Python costs under 5%
 
 
