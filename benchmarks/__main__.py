@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+import fusedact
 from benchmarks import jobs, report, schedule
 from benchmarks.jobs import GROUPS
 from fusedact.bench import harness
@@ -30,8 +31,10 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     size = 8192 if device.type == "cuda" else 2048 if dtype == torch.float32 else 512
     a, source = torch.randn(size, size, device=device, dtype=dtype), torch.ones(2**26, device=device)
     target = torch.empty_like(source)
-    times = race({"matmul": lambda: a @ a.T, "copy": lambda: target.copy_(source)}, device, 1.0)
-    return {"flops": 2 * size**3 / times["matmul"].device, "bytes": 2 * source.nbytes / times["copy"].device}
+    matmuls = {"eager": lambda: a @ a.T, "fusedact": lambda: fusedact.linear(a, a)}  # oneDNN can be twice as fast
+    times = race({**matmuls, "copy": lambda: target.copy_(source)}, device, 1.0)
+    fastest = min(times[name].device for name in matmuls)
+    return {"flops": 2 * size**3 / fastest, "bytes": 2 * source.nbytes / times["copy"].device}
 
 
 def main() -> None:
