@@ -59,7 +59,10 @@ def is_transformed() -> bool:
 
 
 def stamp(held: Sequence[Any]) -> list[Any]:
-    return [t is None or (t.data_ptr(), t.is_inference() or t._version) for t in held]
+    try:
+        return [t is None or (t.data_ptr(), t._version) for t in held]
+    except RuntimeError:  # a tensor made in inference mode has no version
+        return [t is None or (t.data_ptr(), t.is_inference() or t._version) for t in held]
 
 
 def may_use_onednn() -> bool:

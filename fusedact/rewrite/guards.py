@@ -44,6 +44,21 @@ class Guards:
     def identical(self, source: str, value: Any) -> None:
         self.require(f"{source} is {self.constant(value)}")
 
+    def instance(self, source: str, value: Any, base: type) -> None:
+        """`isinstance`, which is slow for a subclass of a class with a metaclass, as Parameter is."""
+        self.require(f"type({source}) is {self.constant(type(value))} or isinstance({source}, {self.constant(base)})")
+
+    def namespace_of(self, source: str) -> str:
+        return self.variable(f"{source}.__dict__")
+
+    def attribute(self, source: str, owner: Any, name: str) -> str:
+        """Source for an attribute. Where a class has `__getattr__`, as modules do, its dict is the faster way."""
+        cls = type(owner)
+        slow = hasattr(cls, "__getattr__") and cls.__getattribute__ is object.__getattribute__
+        if slow and name in getattr(owner, "__dict__", ()) and not hasattr(cls, name):
+            return f"{self.namespace_of(source)}[{name!r}]"
+        return f"{source}.{name}" if name.isidentifier() else f"getattr({source}, {name!r})"
+
     def equal(self, source: str, value: Any) -> None:
         if value is None or isinstance(value, bool):
             return self.identical(source, value)

@@ -134,7 +134,7 @@ class _WholeTracer(Tracer):
         found = origin(callee)
         site = vars(found.value).get(SITE) if isinstance(found.value, nn.Module) else None
         if site is not None:
-            self.guards.identical(f"{found.source}.{SITE}", site)
+            self.guards.identical(self.guards.attribute(found.source, found.value, SITE), site)
             self.shadows.training(callee)  # guarded, so that the child is called and can refuse
             if site.settings is self.settings:
                 self.members.add(found.path)

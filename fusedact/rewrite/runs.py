@@ -60,7 +60,7 @@ class Run:
             return self._step_by_step(slots)
         held = [slots[slot] for slot in self._held if slots[slot] is not None]
         key = may_use_onednn(), *[layout_key(slots[slot]) for slot in self._inputs if slots[slot] is not None]
-        if None in key or not all(type(tensor) in PLAIN_TYPES for tensor in held):
+        if None in key or not set(map(type, held)).issubset(PLAIN_TYPES):
             return self._step_by_step(slots)
         known = self._known
         if known is None or known.stamp != stamp(held) or len(known.ways) >= _MAX_LAYOUTS:

@@ -162,7 +162,7 @@ class Shadows:
             guards.equal(source, value)
             return value
         if isinstance(value, Tensor):
-            guards.require(f"isinstance({source}, {guards.constant(Tensor)})")
+            guards.instance(source, value, Tensor)
             return self.tracer.load(source, "tensor", path)
         if isinstance(value, _SINGLETONS):
             guards.identical(source, value)
@@ -221,7 +221,8 @@ class Shadows:
         return not self.escaped.keys().isdisjoint(lineage(path))
 
     def training(self, module: Shadow) -> bool:
-        return self.wrap(real(module).training and not self.tracer.as_if_eval, f"{origin(module).source}.training")
+        source = self.guards.attribute(origin(module).source, real(module), "training")
+        return self.wrap(real(module).training and not self.tracer.as_if_eval, source)
 
     def function(self, cls: type, name: str) -> Shadow:
         """The Python function `cls.name`, as it was before `fuse`."""
@@ -237,14 +238,14 @@ class Shadows:
     def attribute(self, owner: Shadow, name: str) -> Any:
         found, guards = origin(owner), self.guards
         value, path = found.value, join(found.path, name)
-        source = f"{found.source}.{name}" if name.isidentifier() else f"getattr({found.source}, {name!r})"
+        source = guards.attribute(found.source, value, name)
         if name == "__class__":
             return self.fixed(type(value))
         declared = inspect.getattr_static(type(value), name, None)
         own = getattr(value, "__dict__", {})
         if isinstance(declared, FunctionType) and name not in own and not isinstance(value, type):
             if hasattr(value, "__dict__"):
-                guards.require(f"{name!r} not in {found.source}.__dict__")
+                guards.require(f"{name!r} not in {guards.namespace_of(found.source)}")
             return self.method(owner, type(value), name)
 
         if isinstance(value, nn.Module):
@@ -256,7 +257,7 @@ class Shadows:
                 return self.wrap(value._modules, source, found.path)
             for store in ("_parameters", "_buffers", "_modules"):  # ten times faster than Module.__getattr__
                 if name not in own and name in own[store]:
-                    source = f"{found.source}.{store}[{name!r}]"
+                    source = f"{guards.attribute(found.source, value, store)}[{name!r}]"
 
         item = getattr(value, name, _ABSENT)
         # A parameter is loaded when it is needed. Whatever a child does, it stays its parent's child.

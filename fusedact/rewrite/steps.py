@@ -39,7 +39,7 @@ _READ_OUTPUT_IN_PLACE = {"leaky_relu", "elu", "selu"}
 _WIDENED_BY_CUDA_AUTOCAST = {"pow", "square", "softplus"}
 
 # Outputs at stride 1. On a CPU, folding BatchNorm at each call costs about as much as its pass over this many.
-_SMALLEST_FOLD = 2**18
+_SMALLEST_FOLD = 2**19
 
 observer: ContextVar[Callable[[Step, Callable[[], Tensor]], Tensor] | None] = ContextVar("observer", default=None)
 

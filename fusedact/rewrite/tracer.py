@@ -115,7 +115,7 @@ class Tracer:
             return self.shadows.wrap(value, source)
         node = self._add("placeholder", source)
         if isinstance(value, Tensor):
-            self.guards.require(f"isinstance({source}, {self.guards.constant(Tensor)})")
+            self.guards.instance(source, value, Tensor)
             return Symbol(self, node, "tensor")
         self.guards.identical(f"type({source})", type(value))
         node.meta["class"] = type(value)
@@ -231,13 +231,13 @@ class Tracer:
 
     def _interception(self, child: Shadow) -> str:
         """What else runs when this module is called, besides its class's `forward`. Empty if nothing does."""
-        module, name, constant = real(child), origin(child).source, self.guards.constant
-        hooks = f"{name}._forward_hooks or {name}._forward_pre_hooks or {name}._backward_hooks"
+        module, own, constant = real(child), self.guards.namespace_of(origin(child).source), self.guards.constant
+        hooks = [f"{own}['_{way}_{kind}']" for way in ("forward", "backward") for kind in ("hooks", "pre_hooks")]
         conditions = {
             "is under a global module hook": (" or ".join(map(constant, GLOBAL_HOOKS)), any(GLOBAL_HOOKS)),
-            "has hooks": (f"{hooks} or {name}._backward_pre_hooks", has_hooks(module)),
-            "has its forward replaced": (f"'forward' in {name}.__dict__", "forward" in vars(module)),
-            "is compiled": (f"{name}._compiled_call_impl", module._compiled_call_impl is not None),
+            "has hooks": (" or ".join(hooks), has_hooks(module)),
+            "has its forward replaced": (f"'forward' in {own}", "forward" in vars(module)),
+            "is compiled": (f"{own}.get('_compiled_call_impl')", module._compiled_call_impl is not None),
             "overrides __call__": (
                 f"{constant(type(module))}.__call__ is not {constant(nn.Module.__call__)}",
                 type(module).__call__ is not nn.Module.__call__,
