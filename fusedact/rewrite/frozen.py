@@ -98,7 +98,7 @@ class FrozenStep(LayerStep):
         layer, activation, weight, bias = self.layer, self.activation, snapshot.weight, snapshot.bias
         return lambda input, residual: dispatch(layer, activation, (input, weight, bias, None, residual, None))
 
-    def _too_small_to_fold(self, input: Tensor, weight: Tensor) -> bool:
+    def _too_small_to_fold(self, input: Any, weight: Any) -> bool:
         return False
 
     def apply(self, input: Tensor, residual: Any, slope: Any, weight: Tensor, bias: Any, *norm: Any) -> Tensor:

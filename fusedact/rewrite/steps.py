@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -39,7 +40,7 @@ _READ_OUTPUT_IN_PLACE = {"leaky_relu", "elu", "selu"}
 _WIDENED_BY_CUDA_AUTOCAST = {"pow", "square", "softplus"}
 
 # Outputs at stride 1. On a CPU, folding BatchNorm at each call costs about as much as its pass over this many.
-_SMALLEST_FOLD = 2**19
+_SMALLEST_FOLD = 2**20
 
 observer: ContextVar[Callable[[Step, Callable[[], Tensor]], Tensor] | None] = ContextVar("observer", default=None)
 
@@ -142,6 +143,7 @@ class LayerStep(Step):
         self.geometry = chain.layers[0].geometry
         self._outputs_axis = int(chain.op == "matmul" or self.transposed[0])  # of the weight
         self._arithmetic_norm = chain.norm is not None and chain.norm.target is arithmetic_batch_norm
+        self._folds_each_call = chain.norm is not None and not self._arithmetic_norm  # that one is a fold already
 
     @functools.cached_property
     def layer(self) -> LayerOp:
@@ -153,6 +155,12 @@ class LayerStep(Step):
         statistics = [norm.get(name) for name in ("running_mean", "running_var", "weight", "bias", "eps")]
         return [chain.spelling and chain.spelling.prelu_weight, *super().operands(chain), *statistics]
 
+    def _run(self, values: tuple[Any, ...]) -> Tensor:
+        # Before the other checks, whose time would show beside so small a layer's.
+        if self._folds_each_call and self._too_small_to_fold(values[0], values[3]):
+            return self._original(values)
+        return super()._run(values)
+
     def fused(self, *operands: Any) -> Tensor | None:
         input, residual, slope, weight, bias, mean, *_ = operands
         # BatchNorm and PReLU work on dimension 1, which need not be the axis of the layer's outputs.
@@ -162,17 +170,20 @@ class LayerStep(Step):
                 return None
             if mean is not None and mean.numel() == 1 and weight.size(self._outputs_axis) != 1:
                 return None  # the op would broadcast what BatchNorm refuses
-            if self._arithmetic_norm:  # it would promote autocast's output, and is a fold already
-                if {(each.shape, each.dtype) for each in operands[5:9]} != {(weight.shape[:1], _compute_dtype(input))}:
+            if self._arithmetic_norm:  # it would promote autocast's output
+                statistics = {(each.shape, each.dtype) for each in operands[5:9]}
+                if statistics != {(weight.shape[:1], _compute_dtype(input))}:
                     return None
-            elif mean is not None and self._too_small_to_fold(input, weight):
-                return None
         return self.apply(input, residual, slope, weight.t() if self.transposed[0] else weight, bias, *operands[5:])
 
-    def _too_small_to_fold(self, input: Tensor, weight: Tensor) -> bool:
+    def _too_small_to_fold(self, input: Any, weight: Any) -> bool:
         if type(input) is not Tensor or not input.is_cpu or STATE.route != "auto" or "cpu" in STAND_INS:
             return False
-        if input.numel() * weight.size(self._outputs_axis) >= _SMALLEST_FOLD * input.size(1):
+        try:
+            shape = input.shape
+            if math.prod(shape) * weight.shape[self._outputs_axis] >= _SMALLEST_FOLD * shape[1]:
+                return False
+        except (AttributeError, IndexError, RuntimeError):  # no dense batch or no weight: the other checks see to it
             return False
         if STATE.logs:
             reason = "BatchNorm's own pass over so small an output is faster than folding it"
