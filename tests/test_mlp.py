@@ -51,6 +51,11 @@ def test_sizes_that_reach_the_large_kernels(world, op, dtype, activation):
         assert world.launches == [large_kernel(world)] * 2 + ["pointwise_kernel", large_kernel(world)]
 
 
+def test_a_cpus_kernels_do_not_replace_the_interpreted_ones(triton, monkeypatch):
+    monkeypatch.setattr("fusedact.library.onednn.linear", lambda *_: pytest.fail("oneDNN was asked"))
+    triton.check("mlp", block("mlp", (2, 140), 72, 264, torch.bfloat16, "gelu"))
+
+
 @blocks
 def test_a_large_blocks_backward_is_a_matmul_and_one_pass(triton, op, monkeypatch):
     monkeypatch.setattr("fusedact.policy.cost.LARGEST_BACKWARD_EPILOGUE", 100)

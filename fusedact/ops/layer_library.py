@@ -28,7 +28,8 @@ def plan_library(layer: Layer, problem: Problem, gpu: Gpu | None) -> Forward:
     takes_residual = takes_bias and residual is not None and residual[:3] == y[:3] and y.dtype == input.dtype
 
     simple = takes_bias and z is None and slope is None and (residual is None or takes_residual)
-    vendor = layer.vendor(problem, problem.activation, takes_residual) if simple else None
+    interpreted = gpu is not None and problem.device.type == "cpu"  # oneDNN must not stand in for a GPU's kernels
+    vendor = layer.vendor(problem, problem.activation, takes_residual) if simple and not interpreted else None
     finished = vendor is not None
     if vendor is None and gpu is not None:
         return _then_one_pass(layer, problem)
