@@ -67,8 +67,8 @@ def is_level_with_mkl() -> bool:
     return _processor() == ("AMD", False)
 
 
-def _is_xeon() -> bool:
-    """On one with AVX-512, MKL is as fast as oneDNN or faster, except where there are few rows or little depth."""
+def _is_intel_avx512() -> bool:
+    """On such a Xeon, MKL is as fast as oneDNN or faster, except where there are few rows or little depth."""
     return _processor() == ("Intel", True)
 
 
@@ -80,7 +80,7 @@ def wins_matmul(rows: int, weight: Layout) -> bool:
         return rows * weight.numel >= 2**22 and rows > 1 and min(weight.shape) >= 16
     if weight.strides[1] != 1:
         return False
-    if _is_xeon():  # measured: 1.0 to 1.9 times as fast, and half as fast with two rows
+    if _is_intel_avx512():  # measured: 1.0 to 1.9 times as fast, and half as fast with two rows
         return 8 <= rows <= 256 and weight.numel >= max(2**20, 2**25 / rows)
     few_rows = 1 < rows <= 64 and weight.numel >= rows * 2**17 + 2**19  # measured: 1.2 to 2 times as fast
     return is_level_with_mkl() and few_rows
@@ -89,7 +89,7 @@ def wins_matmul(rows: int, weight: Layout) -> bool:
 def _wins_with_post_op(rows: int, weight: Layout) -> bool:
     """After so shallow a float32 product, the activation's pass counts: on a Xeon, 1.05 to 1.25 times as fast."""
     shallow = rows >= 4096 and 64 <= weight.shape[1] <= 128 <= weight.shape[0]
-    return _is_xeon() and shallow and weight.dtype == torch.float32 and available(weight.dtype)
+    return _is_intel_avx512() and shallow and weight.dtype == torch.float32 and available(weight.dtype)
 
 
 def linear(rows: int, weight: Layout, activation: Activation, residual: bool) -> Kernel | None:
