@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import operator
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
@@ -118,3 +119,11 @@ def check_untested(code: CodeType, offset: int) -> None:
     direct = first.opname.endswith("_NONE") or (second is not None and second.opname == "IS_OP")
     if direct or (first.opname.startswith(_STORES) and _names(first)[0] in audit(code)):
         raise Untraceable(_BLIND_TEST)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_only_compared(code: CodeType, name: str) -> bool:
+    """Whether the free variable is used for nothing but the right side of `is`."""
+    steps = (step for inner in _nested(code) for step in _instructions(inner))
+    uses = (after for step, after in itertools.pairwise(steps) if step.opcode in dis.hasfree and step.argval == name)
+    return all(after.opname == "IS_OP" for after in uses)

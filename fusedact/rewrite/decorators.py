@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
+import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
+
+from fusedact.rewrite.bytecode import is_only_compared
 
 BODY = ".__wrapped__"  # after a method's name, it stands for the function under the decorators
 
 
 def _holds(cell: CellType, value: Any) -> bool:
-    with contextlib.suppress(ValueError):  # the cell is empty
+    try:
         return cell.cell_contents is value
-    return False
+    except ValueError:  # the cell is empty
+        return False
 
 
 def _wrapped(function: Any) -> FunctionType | None:
-    """What a wrapper made with `functools.wraps` calls, if its closure holds that."""
+    """What a wrapper made with `functools.wraps` calls, if its closure holds that and a copy would act the same."""
     inner = getattr(function, "__wrapped__", None)
-    if not (isinstance(function, FunctionType) and isinstance(inner, FunctionType)):
+    if not (inspect.isfunction(function) and inspect.isfunction(inner)):
         return None
-    return inner if any(_holds(cell, inner) for cell in function.__closure__ or ()) else None
+    if hasattr(function, "_torchdynamo_orig_callable"):  # torch.compile must be given the function itself
+        return None
+    code, found = function.__code__, None
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        if _holds(cell, inner):
+            found = inner
+        elif _holds(cell, function) and not is_only_compared(code, name):  # it may keep state on itself
+            return None
+    return found
 
 
 def undecorated(function: Any) -> Any:
@@ -30,32 +41,32 @@ def undecorated(function: Any) -> Any:
     return function
 
 
-def redecorated(function: Any, body: Callable[..., Any], itself: Callable[..., Any] | None = None) -> Any:
-    """Copies of the function's wrappers, around `body`. They share all their other state with the originals.
+def redecorated(function: Any, body: Any, new_body: Callable[..., Any], itself: Any = None) -> Any:
+    """Copies of the function's wrappers, with `new_body` in place of `body`. They share all their other state.
 
     Where the outermost refers to itself, its copy refers to `itself`: transformers' layers checkpoint only in the
     wrapper that is their class's `forward`.
     """
+    if function is body:
+        return new_body
     if (inner := _wrapped(function)) is None:
-        return body
-    replacements = [(inner, redecorated(inner, body)), (function, itself or function)]
-    cells = tuple(
-        next((CellType(new) for old, new in replacements if _holds(cell, old)), cell) for cell in function.__closure__
-    )
-    copy = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+        return function
+    cells = list(function.__closure__)
+    for index, cell in enumerate(cells):
+        if _holds(cell, inner):
+            cells[index] = CellType(redecorated(inner, body, new_body))
+        elif itself is not None and _holds(cell, function):
+            cells[index] = CellType(itself)
+    copy = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, (*cells,))
     for name in ("__kwdefaults__", "__qualname__", "__dict__"):
         setattr(copy, name, getattr(function, name))
     return copy
 
 
-class StandIn:
-    """Calls `call`, and has the attributes of `function`: a decorator may look an argument up in its `__code__`."""
+def stand_in(function: FunctionType, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `call`, and otherwise passes for `function`: a decorator may read its `__code__`, or count on it."""
 
-    def __init__(self, function: FunctionType, call: Callable[..., Any]) -> None:
-        self._function, self._call = function, call
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._function, name)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+    forwarded = ("__getattribute__", "__setattr__", "__delattr__", "__hash__", "__repr__")
+    namespace: dict[str, Any] = {name: getattr(function, name) for name in forwarded}
+    namespace |= {"__call__": staticmethod(call), "__eq__": lambda self, other: other is self or other is function}
+    return type("StandIn", (), namespace)()

@@ -171,7 +171,7 @@ def _original(module: nn.Module, method: str) -> tuple[Callable[..., Any], str]:
     """The method as it was before `fuse`, and its title."""
     name = method.removesuffix(BODY)
     function = getattr(unswapped(type(module), name), name)
-    return function if name == method else undecorated(function), f"{type(module).__name__}.{method}"
+    return function if name == method else undecorated(function), f"{type(module).__name__}.{name}"
 
 
 def _substitute(graph: Graph, chains: list[Chain], freeze: bool) -> list[Fusion]:

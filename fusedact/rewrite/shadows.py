@@ -257,6 +257,7 @@ class Shadows:
                 return self.wrap(value._modules, source, found.path)
             for store in ("_parameters", "_buffers", "_modules"):  # ten times faster than Module.__getattr__
                 if name not in own and name in own[store]:
+                    guards.require(f"{name!r} not in {guards.namespace_of(found.source)}")
                     source = f"{guards.attribute(found.source, value, store)}[{name!r}]"
 
         item = getattr(value, name, _ABSENT)

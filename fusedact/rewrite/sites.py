@@ -18,6 +18,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from fusedact.nn import GLOBAL_HOOKS, has_hooks
+from fusedact.rewrite.decorators import BODY
 from fusedact.rewrite.guards import MISS
 from fusedact.rewrite.plans import Plan, make_idle_plan, make_plan, make_whole_plan
 from fusedact.rewrite.shadows import join, lineage
@@ -96,9 +97,8 @@ class Site:
         if any(isinstance(value, Proxy) for value in (*args, *kwargs.values())):  # fx is tracing the model
             return MISS
         if len(self.plans.setdefault(method, [])) >= _MAX_PLANS:
-            self.settings.warn_once(
-                f"{self._title(module)} runs unfused: what its {method} reads has changed too often"
-            )
+            name = method.removesuffix(BODY)
+            self.settings.warn_once(f"{self._title(module)} runs unfused: what its {name} reads has changed too often")
             return MISS
         # Dynamo, having given up on a caller's frame, would otherwise go on to compile the tracer.
         replan = torch.compiler.disable(self._replan) if "torch._dynamo" in sys.modules else self._replan
@@ -122,7 +122,8 @@ class Site:
         plan = plan or (make_idle_plan(module, method) if self.encloses else self.plan(module, method, args, kwargs))
         plans.append(plan)
         if plan.failure and self.expected:
-            self.settings.warn_once(f"{self._title(module)}.{method} is no longer fused: {plan.failure}")
+            title = f"{self._title(module)}.{method.removesuffix(BODY)}"
+            self.settings.warn_once(f"{title} is no longer fused: {plan.failure}")
         for layer in sorted(self.expected & plan.blocked.keys()):
             self.settings.warn_once(f"{join(self.name, layer)} is no longer fused: {plan.blocked[layer]}")
         return plan

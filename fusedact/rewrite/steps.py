@@ -143,7 +143,8 @@ class LayerStep(Step):
         self.geometry = chain.layers[0].geometry
         self._outputs_axis = int(chain.op == "matmul" or self.transposed[0])  # of the weight
         self._arithmetic_norm = chain.norm is not None and chain.norm.target is arithmetic_batch_norm
-        self._folds_each_call = chain.norm is not None and not self._arithmetic_norm  # that one is a fold already
+        # A norm written as arithmetic computes its scale and shift in eager too, so folding it costs nothing more.
+        self._folds_each_call = chain.norm is not None and not self._arithmetic_norm
 
     @functools.cached_property
     def layer(self) -> LayerOp:

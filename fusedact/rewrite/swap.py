@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedact.rewrite.decorators import BODY, StandIn, redecorated, undecorated
+from fusedact.rewrite.decorators import BODY, redecorated, stand_in, undecorated
 from fusedact.rewrite.guards import MISS
 from fusedact.rewrite.shadows import OVERRIDE, SITE, unswapped
 from fusedact.rewrite.sites import Site
@@ -39,7 +39,7 @@ def _body_override(base: type, name: str, declared: Callable[..., Any]) -> Calla
     body, key = undecorated(declared), name + BODY
 
     def planned(*args: Any, **kwargs: Any) -> Any:
-        site = args[0].__dict__.get(SITE) if args and isinstance(args[0], base) else None
+        site = args[0].__dict__.get(SITE) if _is_eager() and args and isinstance(args[0], base) else None
         if site is not None:
             current = getattr(type(args[0]), name)  # a subclass may have more decorators, or another body
             ours = current is method or undecorated(current) is body
@@ -50,9 +50,11 @@ def _body_override(base: type, name: str, declared: Callable[..., Any]) -> Calla
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(base, name) is not declared:
             return getattr(base, name)(self, *args, **kwargs)
-        return (fused if _is_eager() else plain)(self, *args, **kwargs)
+        # Copied at each call, so that an edit of a wrapper counts. Dynamo could not trace the copying.
+        return (around(fused) if _is_eager() else plain)(self, *args, **kwargs)
 
-    fused, plain = (redecorated(declared, inner, method) for inner in (StandIn(body, planned), body))
+    around = functools.partial(redecorated, declared, body, itself=method)
+    fused, plain = stand_in(body, planned), around(body)
     return method
 
 

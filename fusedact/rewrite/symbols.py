@@ -43,7 +43,7 @@ class Method:
     def refuse(self, *args: Any) -> NoReturn:
         raise Untraceable(f"reads the attribute {self._name} of a computed value")
 
-    __bool__ = __eq__ = __format__ = __hash__ = __repr__ = refuse
+    __bool__ = __format__ = __getitem__ = __hash__ = __repr__ = refuse
 
 
 class Symbol:
@@ -111,5 +111,8 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
     setattr(Symbol, f"__{_name}__", _recording(getattr(operator, f"__{_name}__")))
     setattr(Symbol, f"__r{_name}__", _recording(getattr(operator, f"__{_name}__"), reflected=True))
     setattr(Symbol, f"__i{_name}__", _recording(getattr(operator, f"__i{_name}__")))
+    setattr(Method, f"__{_name}__", Method.refuse)
+    setattr(Method, f"__r{_name}__", Method.refuse)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "setitem"):
     setattr(Symbol, f"__{_name}__", _recording(getattr(operator, _name)))
+    setattr(Method, f"__{_name}__", Method.refuse)

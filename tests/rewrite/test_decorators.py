@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import pickle
 
 import pytest
@@ -134,3 +135,70 @@ def test_compiling_keeps_the_checkpoint():
     compiled = torch.compile(fused, backend=lambda module, _: graphs.append(module.code) or module, fullgraph=True)
     assert_close(compiled(x := torch.randn(5, 8)), plain(x))
     assert "checkpoint" in graphs[0]
+
+
+@pytest.mark.filterwarnings("ignore:fuse found nothing")
+def test_a_forward_that_is_compiled_as_a_whole():
+    assert_same(*pair(torch.compile(body, backend="eager", fullgraph=True)), torch.randn(5, 8))
+
+
+def test_a_decorator_that_compiles_the_function_at_each_call():
+    @functools.wraps(inner := body)
+    def wrapper(self, x):
+        with torch.enable_grad():
+            return torch.compile(inner, backend="eager", fullgraph=True)(self, x)
+
+    assert_same(*pair(wrapper), torch.randn(5, 8))
+
+
+@pytest.mark.filterwarnings("ignore:fuse found nothing")
+def test_a_wrapper_that_keeps_state_on_itself():
+    @functools.wraps(inner := body)
+    def wrapper(self, x):
+        wrapper.calls += 1
+        return inner(self, x) * wrapper.gain
+
+    wrapper.calls, wrapper.gain = 0, 1.0
+    fused, plain = pair(wrapper)
+    wrapper.gain = 3.0
+    assert_same(fused, plain, torch.randn(5, 8))
+    assert wrapper.calls == 2
+
+
+def test_a_wrapper_that_keeps_state_on_the_function_or_under_it():
+    def counted(self, x):
+        return self.fc(x).relu()
+
+    counted.calls, gains = 0, {counted: 3.0}
+
+    @functools.wraps(counted)
+    def wrapper(self, x):
+        with torch.enable_grad():
+            assert inspect.isfunction(counted) and counted.__doc__ is None
+            counted.calls += 1
+            return counted(self, x) * gains[counted]
+
+    inner = counted
+    assert assert_same(*pair(wrapper), torch.randn(5, 8)) == ["linear"]
+    assert inner.calls == 2
+
+
+def test_a_wrapper_that_is_edited_later():
+    @functools.wraps(inner := body)
+    def wrapper(self, x, gain=1.0):
+        with torch.enable_grad():
+            return inner(self, x) * gain
+
+    fused, plain = pair(wrapper)
+    fused(x := torch.randn(5, 8))
+    wrapper.__defaults__ = (3.0,)
+    assert assert_same(fused, plain, x) == ["linear"]
+    inner = lambda self, x: self.fc(x).tanh()  # noqa: E731
+    assert_same(fused, plain, x)
+
+
+def test_a_warning_names_the_method():
+    fused, _ = pair(logged(lambda self, x: self.fc(x).relu() if self.on or x.sum() else x, []), on=True)
+    fused.on = False
+    with pytest.warns(UserWarning, match=r"^Net\.forward is no longer fused"):
+        fused(torch.randn(5, 8))

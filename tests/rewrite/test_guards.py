@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.rewrite.compare import assert_same, layer, pair, twins
+from tests.rewrite.compare import assert_same, layer, pair, reasons, twins
 
 SCALE = 1.0
 CONFIG = types.SimpleNamespace(scale=1.0)
@@ -105,3 +105,16 @@ def test_an_attribute_that_keeps_changing(x):
             fused[1].negative_slope = plain[1].negative_slope = step / 20
             assert_same(fused, plain, x)
     assert len(caught) == 1
+
+
+def test_a_parameter_that_is_hidden_by_a_plain_attribute(x):
+    fused, plain = twins(layer())
+    fused(x)
+    vars(fused[0])["weight"] = vars(plain[0])["weight"] = torch.randn(8, 8)
+    torch.testing.assert_close(fused(x), plain(x))
+
+
+@pytest.mark.filterwarnings("ignore:fuse found nothing")
+def test_arithmetic_on_an_attribute_that_is_named_like_a_tensor_method():
+    fused, _ = pair(lambda self, x, options: F.relu(self.fc(x)) * (options.size - 1))
+    assert "reads the attribute size" in reasons(fused)[""]
