@@ -129,6 +129,17 @@ def test_the_choice_on_a_cpu(rows, route):
     assert calls[0].route == route == should_fuse(0, "relu", calls[0].problem).route
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "route"),
+    [(512, 512, "library"), (2, 512, "unfused"), (1024, 256, "unfused"), (8192, 256, "library")],
+)
+def test_a_block_trains_fused_on_a_cpu_where_recomputing_is_cheap_or_memory_dear(rows, width, route, monkeypatch):
+    monkeypatch.setattr("fusedact.library.onednn._processor", lambda: None)
+    x, first, second = torch.ones(rows, width), torch.ones(1024, width), torch.ones(width, 1024)
+    problem = problem_of(lambda: fusedact.mlp(x.requires_grad_(), first, None, second, None, activation="gelu"))
+    assert should_fuse(1, "gelu", problem).route == route
+
+
 @pytest.fixture
 def broken_compiler(monkeypatch):
     """A card on which no kernel compiles, with CPU tensors standing for its own so that PyTorch's ops give values."""

@@ -54,6 +54,9 @@ LARGEST_BACKWARD_EPILOGUE = 2**22
 CPU_INFERENCE_TAIL = 2**18
 CPU_TRAINING_TAIL = 2**25
 CPU_BLOCK_FLOPS = 5e8  # from here on a block's Python costs under 5%
+# Forward FLOPs for each hidden element, from which computing the activation again costs under 5%. That is a width of
+# 512: on a Xeon, widths of 128 and 256 measured 0.87 to 0.97 times eager.
+CPU_BLOCK_INTENSITY = 2048
 
 
 def fastest(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
@@ -79,11 +82,8 @@ def fastest(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
 def _on_cpu(problem: Problem, work: Work) -> tuple[str, str]:
     if work.faster_vendor:
         return "library", "it has a faster matmul than PyTorch's default on this processor"
-    if (
-        problem.training
-        and work.saves_memory
-        and (work.flops >= CPU_BLOCK_FLOPS or work.tail_bytes >= CPU_TRAINING_TAIL)
-    ):
+    affordable = work.flops >= max(CPU_BLOCK_FLOPS, CPU_BLOCK_INTENSITY * work.tail_bytes / problem.dtype.itemsize)
+    if problem.training and work.saves_memory and (affordable or work.tail_bytes >= CPU_TRAINING_TAIL):
         return "library", "it keeps less for backward"
     # The ops whose new tensor is avoided. One must make the result, and training may need the pre-activation as well.
     keeps_z = problem.training and problem.activation.saves == "input"
