@@ -127,3 +127,10 @@ def is_only_compared(code: CodeType, name: str) -> bool:
     steps = (step for inner in _nested(code) for step in _instructions(inner))
     uses = (after for step, after in itertools.pairwise(steps) if step.opcode in dis.hasfree and step.argval == name)
     return all(after.opname == "IS_OP" for after in uses)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_rebound(code: CodeType, name: str) -> bool:
+    """Whether the code assigns or deletes the free variable."""
+    steps = (step for inner in _nested(code) for step in _instructions(inner))
+    return any(step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval == name for step in steps)

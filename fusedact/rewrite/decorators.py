@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
-from fusedact.rewrite.bytecode import is_only_compared
+from fusedact.rewrite.bytecode import is_only_compared, is_rebound
 
 BODY = ".__wrapped__"  # after a method's name, it stands for the function under the decorators
 
@@ -29,6 +30,8 @@ def _wrapped(function: Any) -> FunctionType | None:
     code, found = function.__code__, None
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
         if _holds(cell, inner):
+            if is_rebound(code, name):
+                return None
             found = inner
         elif _holds(cell, function) and not is_only_compared(code, name):  # it may keep state on itself
             return None
@@ -41,6 +44,13 @@ def undecorated(function: Any) -> Any:
     return function
 
 
+def fingerprint(function: Any) -> list[int]:
+    """Changes when a wrapper is edited in a way that its copy would miss."""
+    if (inner := _wrapped(function)) is None:
+        return []
+    return [*map(id, (function.__code__, function.__defaults__, function.__kwdefaults__, inner)), *fingerprint(inner)]
+
+
 def redecorated(function: Any, body: Any, new_body: Callable[..., Any], itself: Any = None) -> Any:
     """Copies of the function's wrappers, with `new_body` in place of `body`. They share all their other state.
 
@@ -51,22 +61,42 @@ def redecorated(function: Any, body: Any, new_body: Callable[..., Any], itself: 
         return new_body
     if (inner := _wrapped(function)) is None:
         return function
-    cells = list(function.__closure__)
-    for index, cell in enumerate(cells):
-        if _holds(cell, inner):
-            cells[index] = CellType(redecorated(inner, body, new_body))
-        elif itself is not None and _holds(cell, function):
-            cells[index] = CellType(itself)
-    copy = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, (*cells,))
-    for name in ("__kwdefaults__", "__qualname__", "__dict__"):
-        setattr(copy, name, getattr(function, name))
+    replacements = [(function, itself)] if itself else []
+    if (new_inner := redecorated(inner, body, new_body)) is not inner:
+        replacements.append((inner, _stand_in(inner, new_inner)))
+    cells = tuple(
+        next((CellType(new) for old, new in replacements if _holds(cell, old)), cell) for cell in function.__closure__
+    )
+    if all(map(operator.is_, cells, function.__closure__)):
+        return function
+    copy = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
     return copy
 
 
-def stand_in(function: FunctionType, call: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls `call`, and otherwise passes for `function`: a decorator may read its `__code__`, or count on it."""
+def _stand_in(function: FunctionType, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `call`, and otherwise passes for `function`: a decorator may read its `__code__`, or count on it.
 
-    forwarded = ("__getattribute__", "__setattr__", "__delattr__", "__hash__", "__repr__")
-    namespace: dict[str, Any] = {name: getattr(function, name) for name in forwarded}
-    namespace |= {"__call__": staticmethod(call), "__eq__": lambda self, other: other is self or other is function}
-    return type("StandIn", (), namespace)()
+    Its `__class__` is its own, since Dynamo would install guards that only a real function can pass.
+    """
+
+    class StandIn:
+        def __getattribute__(self, name: str) -> Any:
+            return super().__getattribute__(name) if name in ("__call__", "__class__") else getattr(function, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            setattr(function, name, value)
+
+        def __delattr__(self, name: str) -> None:
+            delattr(function, name)
+
+        def __eq__(self, other: object) -> bool:
+            return other is self or other is function
+
+        def __hash__(self) -> int:
+            return hash(function)
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            return call(*args, **kwargs)
+
+    return StandIn()

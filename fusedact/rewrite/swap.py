@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusedact.rewrite.decorators import BODY, redecorated, stand_in, undecorated
+from fusedact.rewrite.decorators import BODY, fingerprint, redecorated, undecorated
 from fusedact.rewrite.guards import MISS
 from fusedact.rewrite.shadows import OVERRIDE, SITE, unswapped
 from fusedact.rewrite.sites import Site
@@ -37,6 +37,9 @@ def _whole_override(base: type, name: str) -> Callable[..., Any]:
 
 def _body_override(base: type, name: str, declared: Callable[..., Any]) -> Callable[..., Any]:
     body, key = undecorated(declared), name + BODY
+    fused: Callable[..., Any]
+    plain: Callable[..., Any]  # for Dynamo, which could trace neither a plan nor the copying
+    copied: list[int]
 
     def planned(*args: Any, **kwargs: Any) -> Any:
         site = args[0].__dict__.get(SITE) if _is_eager() and args and isinstance(args[0], base) else None
@@ -48,13 +51,17 @@ def _body_override(base: type, name: str, declared: Callable[..., Any]) -> Calla
         return body(*args, **kwargs)
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal fused, plain, copied
         if getattr(base, name) is not declared:
             return getattr(base, name)(self, *args, **kwargs)
-        # Copied at each call, so that an edit of a wrapper counts. Dynamo could not trace the copying.
-        return (around(fused) if _is_eager() else plain)(self, *args, **kwargs)
+        if not _is_eager():
+            return plain(self, *args, **kwargs)
+        if (current := fingerprint(declared)) != copied:
+            fused, plain, copied = around(planned), around(body), current
+        return fused(self, *args, **kwargs)
 
     around = functools.partial(redecorated, declared, body, itself=method)
-    fused, plain = stand_in(body, planned), around(body)
+    fused, plain, copied = around(planned), around(body), fingerprint(declared)
     return method
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 import pickle
 
 import pytest
@@ -174,7 +173,7 @@ def test_a_wrapper_that_keeps_state_on_the_function_or_under_it():
     @functools.wraps(counted)
     def wrapper(self, x):
         with torch.enable_grad():
-            assert inspect.isfunction(counted) and counted.__doc__ is None
+            assert counted.__doc__ is None
             counted.calls += 1
             return counted(self, x) * gains[counted]
 
@@ -193,6 +192,7 @@ def test_a_wrapper_that_is_edited_later():
     fused(x := torch.randn(5, 8))
     wrapper.__defaults__ = (3.0,)
     assert assert_same(fused, plain, x) == ["linear"]
+    assert_close(torch.compile(fused, backend="eager")(x), plain(x))
     inner = lambda self, x: self.fc(x).tanh()  # noqa: E731
     assert_same(fused, plain, x)
 
@@ -202,3 +202,46 @@ def test_a_warning_names_the_method():
     fused.on = False
     with pytest.warns(UserWarning, match=r"^Net\.forward is no longer fused"):
         fused(torch.randn(5, 8))
+
+
+@pytest.mark.filterwarnings("ignore:fuse found nothing")
+def test_a_wrapper_that_rebinds_its_function():
+    inner, done = body, False
+
+    @functools.wraps(inner)
+    def wrapper(self, x):
+        nonlocal inner, done
+        if not done:
+            inner, done = torch.no_grad()(inner), True
+        return inner(self, x)
+
+    fused, plain = pair(wrapper)
+    assert not any(model(torch.randn(5, 8)).requires_grad for model in (fused, fused, plain))
+
+
+def test_an_outer_decorator_sees_the_inner_wrapper():
+    def forward(self, x: torch.Tensor):
+        return self.fc(x).relu()
+
+    inner = torch.enable_grad()(forward)
+    seen = {inner: []}
+
+    @functools.wraps(inner)
+    def wrapper(self, x):
+        seen[inner].append((inner.__annotations__, inner.__module__))
+        return inner(self, x)
+
+    assert assert_same(*pair(wrapper), torch.randn(5, 8)) == ["linear"]
+    assert seen == {inner: [({"x": torch.Tensor}, __name__)] * 2}
+
+
+def test_an_outer_decorator_that_compiles_the_inner_wrapper_once():
+    inner, compiled = torch.enable_grad()(body), []
+
+    @functools.wraps(inner)
+    def wrapper(self, x):
+        with torch.enable_grad():
+            compiled[:] = compiled or [torch.compile(inner, backend="eager")]
+            return compiled[0](self, x)
+
+    assert_same(*pair(wrapper), torch.randn(5, 8))
