@@ -47,6 +47,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
+def _nested_instructions(code: CodeType) -> list[dis.Instruction]:
+    return [step for inner in _nested(code) for step in _instructions(inner)]
+
+
 def _names(step: dis.Instruction) -> tuple[str, ...]:
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)  # Python 3.13 pairs up loads and stores
 
@@ -96,7 +100,7 @@ def _identity_tests(code: CodeType) -> dict[str, bool]:
 @functools.lru_cache(maxsize=1024)
 def audit(code: CodeType) -> Mapping[str, bool]:
     """Raise Untraceable if the code could mislead a trace. Otherwise return its identity tests."""
-    steps = [step for inner in _nested(code) for step in _instructions(inner)]
+    steps = _nested_instructions(code)
     for step in steps:
         if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") or (
             step.opname == "STORE_DEREF" and step.argval in code.co_freevars
@@ -124,7 +128,7 @@ def check_untested(code: CodeType, offset: int) -> None:
 @functools.lru_cache(maxsize=1024)
 def is_only_compared(code: CodeType, name: str) -> bool:
     """Whether the free variable is used for nothing but the right side of `is`."""
-    steps = (step for inner in _nested(code) for step in _instructions(inner))
+    steps = _nested_instructions(code)
     uses = (after for step, after in itertools.pairwise(steps) if step.opcode in dis.hasfree and step.argval == name)
     return all(after.opname == "IS_OP" for after in uses)
 
@@ -132,5 +136,5 @@ def is_only_compared(code: CodeType, name: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def is_rebound(code: CodeType, name: str) -> bool:
     """Whether the code assigns or deletes the free variable."""
-    steps = (step for inner in _nested(code) for step in _instructions(inner))
+    steps = _nested_instructions(code)
     return any(step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval == name for step in steps)

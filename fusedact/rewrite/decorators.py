@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable
 from types import CellType, FunctionType
@@ -14,7 +13,7 @@ BODY = ".__wrapped__"  # after a method's name, it stands for the function under
 
 
 def _holds(cell: CellType, value: Any) -> bool:
-    try:
+    try:  # suppress would cost a microsecond for each cell at each call
         return cell.cell_contents is value
     except ValueError:  # the cell is empty
         return False
@@ -23,7 +22,7 @@ def _holds(cell: CellType, value: Any) -> bool:
 def _wrapped(function: Any) -> FunctionType | None:
     """What a wrapper made with `functools.wraps` calls, if its closure holds that and a copy would act the same."""
     inner = getattr(function, "__wrapped__", None)
-    if not (inspect.isfunction(function) and inspect.isfunction(inner)):
+    if not (isinstance(function, FunctionType) and isinstance(inner, FunctionType)):
         return None
     if hasattr(function, "_torchdynamo_orig_callable"):  # torch.compile must be given the function itself
         return None
