@@ -6,8 +6,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-sources = {*Path("fusedact").rglob("*.py"), *("fusedact" / path for path in Path("triton_kernels").glob("*.py"))}
-expected = {path.as_posix() for path in sources} | {"fusedact/py.typed"}
+expected = {path.as_posix() for path in Path("fusedact").rglob("*.py")} | {"fusedact/py.typed"}
 
 with zipfile.ZipFile(sys.argv[1]) as wheel, tempfile.TemporaryDirectory() as folder:
     packaged = {name for name in wheel.namelist() if ".dist-info/" not in name}

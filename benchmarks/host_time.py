@@ -19,8 +19,8 @@ import fusedact
 from benchmarks.stub_driver import H100, StubDriver, obstacle
 from fusedact.bench.harness import machine
 from fusedact.policy.device import stand_in
-from fusedact.timing import race
-from fusedact.triton_kernels.direct import encoded
+from fusedact.policy.timing import race
+from fusedact.triton_kernels.common.direct import encoded
 
 CPU = torch.device("cpu")
 EAGER = "eager linear and relu, 8x8 on the CPU"

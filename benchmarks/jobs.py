@@ -18,7 +18,7 @@ from benchmarks.turns import Turn
 from fusedact.bench import harness, shapes
 from fusedact.bench.case import Case
 from fusedact.bench.harness import MODES, Peer
-from fusedact.timing import race
+from fusedact.policy.timing import race
 
 GROUPS = {
     name: getattr(shapes, name)

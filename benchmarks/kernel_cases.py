@@ -23,8 +23,8 @@ from benchmarks.sources import kernel_digests
 from fusedact.bench.accuracy import against_float64, on_the_triton_route
 from fusedact.bench.case import Case, block, convolution, linear, norm, other_convolution
 from fusedact.policy.device import describe, stand_in
-from fusedact.triton_kernels.norm import plan_fold
-from fusedact.triton_kernels.tiling import RULES, Choice
+from fusedact.triton_kernels.common.tiling import RULES, Choice
+from fusedact.triton_kernels.norm.fold import plan_fold
 
 LIMIT, TURN_LIMIT = 240, 60  # in seconds; the first turn loads cuBLAS and cuDNN, maybe from a cold disk
 EXPERIMENTAL_LIMIT, EXPERIMENTAL_TURN_LIMIT = 90, 30

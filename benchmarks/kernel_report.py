@@ -15,13 +15,13 @@ from benchmarks.report import markdown_table
 from fusedact.bench import shapes
 from fusedact.bench.accuracy import on_the_triton_route
 from fusedact.bench.case import Case
+from fusedact.language import TRITON_VERSION
 from fusedact.ops.base import Problem
 from fusedact.policy.device import describe
 from fusedact.testing import compiled_for
 from fusedact.testing.offline import CompiledLaunch
-from fusedact.triton_kernels.language import TRITON_VERSION
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.tiling import RULES, Choice
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import RULES, Choice
 
 HEADER = [
     "shape",

@@ -13,9 +13,9 @@ from torch import Tensor
 
 import fusedact
 from fusedact.activations import resolve
+from fusedact.backends.vendor import onednn
 from fusedact.bench.case import Case, Tensors
 from fusedact.bench.harness import Peer
-from fusedact.library import onednn
 from fusedact.policy.cache import Winner
 from fusedact.tuning.candidates import candidates, planned
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-KERNELS = ROOT / "triton_kernels"
+KERNELS = ROOT / "fusedact" / "triton_kernels"
 PACKAGE_FOLDERS = ("fusedact", "triton_kernels")
 SEARCHED_COMMITS = 300
 

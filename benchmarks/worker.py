@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import turns
 from benchmarks.job import ERROR, MISMATCH, OUT_OF_MEMORY, Job, Result
-from fusedact.triton_kernels.language import TRITON_VERSION
+from fusedact.language import TRITON_VERSION
 
 LONGEST_CAUSE = 1000  # in characters; the log has the rest
 

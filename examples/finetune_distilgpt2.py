@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 
 import fusedact
 from fusedact.bench.accuracy import launched_kernels
-from fusedact.timing import peak_memory, race
+from fusedact.policy.timing import peak_memory, race
 
 MODEL = "distilbert/distilgpt2"
 LEARNING_RATE = 5e-5

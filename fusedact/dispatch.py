@@ -16,6 +16,7 @@ from fusedact.activations import Activation, ActivationLike, resolve
 from fusedact.autograd.function import runner
 from fusedact.autograd.recomputation import stopping_early
 from fusedact.autograd.registered import call_registered, register_divisible, registered_halves
+from fusedact.backends.vendor import cudnn
 from fusedact.compat import (
     dispatch_mode_count,
     fp32_precision,
@@ -28,8 +29,8 @@ from fusedact.compat import (
     onednn_enabled,
     watching_checkpoint,
 )
-from fusedact.epilogue import Operand
-from fusedact.library import cudnn
+from fusedact.ir import Operand
+from fusedact.ir.layout import VECTOR_BYTES
 from fusedact.ops.base import FUSED_DTYPES, Halves, Op
 from fusedact.ops.block import Block
 from fusedact.ops.gating import GATED_ACTIVATION
@@ -37,7 +38,6 @@ from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.plan import Plan
 from fusedact.policy.routing import PLAIN_TYPES, autocast_dtype, is_tracing, route_call
-from fusedact.triton_kernels.layout import VECTOR_BYTES
 
 MAX_PLANS = 2048
 

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from fusedact.activations import Activation, ActivationLike, resolve
-from fusedact.epilogue import LINEAR, PRODUCT, RESULT, Activate, Add, Epilogue
-from fusedact.epilogue.backward import EpilogueBackward, Named, summed, walk_back
-from fusedact.epilogue.sequence import Values
 from fusedact.functional import on_dimension_1
+from fusedact.ir import LINEAR, PRODUCT, RESULT, Activate, Add, Epilogue
+from fusedact.ir.backward import EpilogueBackward, Named, summed, walk_back
+from fusedact.ir.layout import Layout
+from fusedact.ir.sequence import Values
 from fusedact.ops.base import broadcasts, check_slope
 from fusedact.policy.options import STATE
 from fusedact.policy.plan import tolerate
 from fusedact.policy.routing import route_pass
-from fusedact.triton_kernels.launch import KernelFailure
-from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.common.launch import KernelFailure
 
 _EPILOGUE = Epilogue(Add("bias"), Activate("prelu_weight"))
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fusedact import functional
 from fusedact.activations import ActivationLike, resolve
 from fusedact.compat import GLOBAL_HOOKS, has_hooks
-from fusedact.epilogue import Factor
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
+from fusedact.ir import Factor
 
 __all__ = [
     "FusedConv1d",

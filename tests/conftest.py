@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 import fusedact
 from fusedact.policy.device import describe, stand_in
 from fusedact.policy.options import STATE
-from fusedact.triton_kernels.launch import Launch
-from tests.harness import CUDA, World
+from fusedact.triton_kernels.common.launch import Launch
+from tests.support.harness import CUDA, World
 
 
 def pytest_configure(config):

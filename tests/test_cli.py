@@ -10,7 +10,7 @@ from fusedact.activations import TABLE
 from fusedact.bench import case, harness, shapes
 from fusedact.cli import bench, check, main
 from fusedact.policy import cache
-from fusedact.timing import peak_memory
+from fusedact.policy.timing import peak_memory
 
 CPU = torch.device("cpu")
 

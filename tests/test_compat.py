@@ -12,7 +12,7 @@ from torch import nn
 
 import fusedact
 from fusedact import compat
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 NAMES = [name for name in compat.NAMES if "_inductor" not in name]  # those are looked up when a graph is compiled
 OF_MODULES = [name for name in NAMES if name.startswith(("torch.nn:Module.", "torch.nn.modules.module:"))]
@@ -29,7 +29,7 @@ def run_python(*arguments):
 
 
 def check_without(groups):
-    lines = run_python("-m", "tests.later_pytorch", *map(",".join, groups)).splitlines()
+    lines = run_python("-m", "tests.support.later_pytorch", *map(",".join, groups)).splitlines()
     for names, line in zip(groups, lines, strict=True):
         outcome, missing = json.loads(line), set(names)
         assert len(outcome["warnings"]) == bool(names), line

@@ -10,7 +10,7 @@ import torch
 
 import fusedact
 from fusedact.activations import TABLE
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 

@@ -12,8 +12,8 @@ import torch
 import fusedact
 from fusedact.bench.accuracy import launched_kernels
 from fusedact.ops import block_backward
-from fusedact.triton_kernels.launch import Launch
-from tests.harness import CUDA, ROOT
+from fusedact.triton_kernels.common.launch import Launch
+from tests.support.harness import CUDA, ROOT
 
 pytestmark = pytest.mark.slow
 SCRIPT = str(ROOT / "examples" / "finetune_distilgpt2.py")

@@ -5,11 +5,11 @@ import graphlib
 
 import pytest
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 
 def _modules():
-    paths = [*(ROOT / "fusedact").rglob("*.py"), *(ROOT / "fusedact" / "triton_kernels").rglob("*.py")]
+    paths = (ROOT / "fusedact").rglob("*.py")
     return {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
 
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import fusedact
 from fusedact.nn import FusedConv2d, FusedGatedMLP, FusedLinear, FusedMLP
 from fusedact.policy import cache
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 RELEASE = ROOT / "tests" / "released" / "7d88702"
 SIGNATURES = json.loads((RELEASE / "signatures.json").read_text())

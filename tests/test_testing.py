@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fusedact
+from fusedact.language import TensorDescriptor, jit, tl
 from fusedact.testing import compiled_for, interpreted
-from fusedact.triton_kernels.language import TensorDescriptor, jit, tl
 
 errors = pytest.importorskip("triton.runtime.errors")
 

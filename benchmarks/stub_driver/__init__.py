@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedact.triton_kernels.language import UNUSABLE
-from fusedact.triton_kernels.launch import Gpu
+from fusedact.language import UNUSABLE
+from fusedact.triton_kernels.common.launch import Gpu
 
 H100 = Gpu("nvidia", 90, 132, 232448)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedact.activations.definition import TABLE, Formula, Saves, declare
 from fusedact.activations.lookup import Activation, activation
-from fusedact.triton_kernels.language import TRITON_VERSION
+from fusedact.language import TRITON_VERSION
 
 
 def register_activation(

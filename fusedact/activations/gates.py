@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fusedact.activations.definition import declare
 from fusedact.activations.rectifiers import clamp
-from fusedact.triton_kernels.language import jit, libdevice, tl
+from fusedact.language import jit, libdevice, tl
 
 aten = torch.ops.aten
 

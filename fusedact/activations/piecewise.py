@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedact.activations.definition import declare
-from fusedact.triton_kernels.language import jit, tl
+from fusedact.language import jit, tl
 
 
 @jit

@@ -8,7 +8,7 @@ import torch
 
 from fusedact.activations.definition import declare
 from fusedact.activations.piecewise import sign
-from fusedact.triton_kernels.language import jit, libdevice, tl
+from fusedact.language import jit, libdevice, tl
 
 
 @jit

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fusedact import compat
 from fusedact.activations.definition import TABLE, Definition, declare
-from fusedact.triton_kernels.language import jit, libdevice, tl
+from fusedact.language import jit, libdevice, tl
 
 aten = torch.ops.aten
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fusedact.activations.definition import declare
-from fusedact.triton_kernels.language import jit, libdevice, tl
+from fusedact.language import jit, libdevice, tl
 
 aten = torch.ops.aten
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fusedact import compat
-from fusedact.epilogue import RESULT
-from fusedact.epilogue.backward import Named
+from fusedact.ir import RESULT
+from fusedact.ir.backward import Named
 from fusedact.ops.base import Argument, Means, Op, Problem
 from fusedact.ops.block import Block
 from fusedact.ops.gating import GatedActivation

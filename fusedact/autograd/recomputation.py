@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fusedact.autograd.function import Context, FusedFunction, save
 from fusedact.compat import is_recomputing
-from fusedact.epilogue import RESULT
-from fusedact.epilogue.backward import Named
+from fusedact.ir import RESULT
+from fusedact.ir.backward import Named
 from fusedact.ops.base import Argument, Halves
 from fusedact.ops.block import HIDDEN, Block
 from fusedact.policy.plan import Plan

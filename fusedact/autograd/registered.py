@@ -20,8 +20,9 @@ from torch.utils.flop_counter import register_flop_formula
 from fusedact import compat
 from fusedact.activations import Activation, bind
 from fusedact.autograd.function import Context, Gradients, differentiable_gradients, first_order, restore, save
-from fusedact.epilogue import Operand
-from fusedact.library import cudnn
+from fusedact.backends.vendor import cudnn
+from fusedact.ir import Operand
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import FUSED_DTYPES, Argument, Halves, Op, Problem, conform, picker
 from fusedact.ops.block import Block
 from fusedact.ops.convolution import CONVOLUTIONS
@@ -34,7 +35,6 @@ from fusedact.policy.decision import Decision, choose
 from fusedact.policy.options import STATE, log
 from fusedact.policy.plan import Plan
 from fusedact.policy.routing import allows_tf32, is_plain, needs_grad
-from fusedact.triton_kernels.layout import Layout
 from fusedact.version import __version__
 
 # An op that has a geometry is listed as its class.

@@ -16,8 +16,8 @@ from fusedact.bench.case import Case
 from fusedact.bench.harness import relative_error, steps
 from fusedact.policy.cache import Winner, imposing
 from fusedact.policy.options import options
-from fusedact.triton_kernels.launch import Launch
-from fusedact.triton_kernels.tiling import Choice
+from fusedact.triton_kernels.common.launch import Launch
+from fusedact.triton_kernels.common.tiling import Choice
 
 
 class Accuracy(NamedTuple):

@@ -11,9 +11,9 @@ from torch import Tensor
 
 import fusedact
 from fusedact.bench.case import Case, Tensors
+from fusedact.language import TRITON_VERSION
 from fusedact.policy.cache import device_name
-from fusedact.timing import Step, as_step, peak_memory, race
-from fusedact.triton_kernels.language import TRITON_VERSION
+from fusedact.policy.timing import Step, as_step, peak_memory, race
 
 Row = dict[str, Any]
 Peer = Callable[[Case, Tensors, bool], Callable[[], Tensor] | None]  # None where it cannot run the case or train

@@ -14,8 +14,8 @@ import fusedact
 from fusedact.bench.accuracy import against_float64, on_the_triton_route
 from fusedact.bench.case import Case, block, convolution, linear, norm, other_convolution
 from fusedact.bench.harness import machine
-from fusedact.triton_kernels.language import UNUSABLE
-from fusedact.triton_kernels.tiling import RULES, Choice
+from fusedact.language import UNUSABLE
+from fusedact.triton_kernels.common.tiling import RULES, Choice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

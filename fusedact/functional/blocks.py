@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedact.activations import ActivationLike
 from fusedact.dispatch import dispatch
-from fusedact.epilogue import Factor
+from fusedact.ir import Factor
 from fusedact.ops.gating import GATED_ACTIVATION
 from fusedact.ops.mlp import GATED_MLP, MLP
 

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from fusedact.activations import ActivationLike
 from fusedact.dispatch import dispatch
-from fusedact.epilogue import Factor
 from fusedact.errors import ArgumentValueError
+from fusedact.ir import Factor
 from fusedact.ops.channels import ChannelOp
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusedact.activations import ActivationLike
-from fusedact.epilogue import Factor
 from fusedact.functional.calling import call_layer
+from fusedact.ir import Factor
 from fusedact.ops.convolution import (
     Conv1d,
     Conv2d,

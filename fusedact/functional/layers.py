@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fusedact.activations import ActivationLike, resolve
 from fusedact.activations import activation as with_params
-from fusedact.epilogue import Factor
 from fusedact.functional.calling import call_layer
+from fusedact.ir import Factor
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
 from fusedact.ops.pointwise import APPLY_ACTIVATION, BIAS_ACTIVATION
 

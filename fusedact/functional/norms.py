@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import ActivationLike
-from fusedact.epilogue import Factor
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
 from fusedact.functional.calling import call_layer
+from fusedact.ir import Factor
 from fusedact.ops.base import FUSED_DTYPES
 from fusedact.ops.norm import BatchNorm, GroupNorm
 from fusedact.policy.routing import autocast_dtype

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import Activation
+from fusedact.backends.vendor.kernels import PYTORCH_ONLY, Selectors
+from fusedact.backends.vendor.problem import VendorProblem
 from fusedact.compat import may_be_view
-from fusedact.epilogue import Epilogue, Operand
-from fusedact.epilogue.backward import Named
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
-from fusedact.library.kernels import PYTORCH_ONLY, Selectors
-from fusedact.library.problem import VendorProblem
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.layout import Layout
-from fusedact.triton_kernels.tiling import RULES, Choice, Tiling
+from fusedact.ir import Epilogue, Operand
+from fusedact.ir.backward import Named
+from fusedact.ir.layout import Layout
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import RULES, Choice, Tiling
 
 FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from torch import Tensor
 
 from fusedact.activations import Activation
-from fusedact.epilogue import LINEAR, Activate, Add, Epilogue, Operand, Scale, Stage
+from fusedact.backends.vendor.problem import VendorProblem
 from fusedact.errors import ArgumentValueError
-from fusedact.library.problem import VendorProblem
+from fusedact.ir import LINEAR, Activate, Add, Epilogue, Operand, Scale, Stage
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Op, Problem, Shape, Work, nbytes
 from fusedact.ops.gating import GATE, GATED_ACTIVATION, UP
 from fusedact.ops.layer import layer_operands
 from fusedact.ops.matmul import LINEAR_OP, Linear
-from fusedact.triton_kernels.layout import Layout
 
 INPUT, HIDDEN = "input", "hidden"
 

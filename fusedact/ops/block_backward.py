@@ -8,17 +8,17 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fusedact.epilogue import PRODUCT, RESULT, Values
-from fusedact.epilogue.backward import MAX_LAYOUTS, GradientGraph, Named, summed, walk_back
-from fusedact.epilogue.stage import T
+from fusedact.ir import PRODUCT, RESULT, Values
+from fusedact.ir.backward import MAX_LAYOUTS, GradientGraph, Named, summed, walk_back
+from fusedact.ir.layout import Layout
+from fusedact.ir.stage import T
 from fusedact.ops.base import Means, Problem
 from fusedact.ops.block import HIDDEN, INPUT, Block, Projection, hidden_layout
 from fusedact.ops.gating import GATE, UP
 from fusedact.ops.matmul import as_matrix, input_gradient, weight_gradient
-from fusedact.triton_kernels.graph import Load, Product, Value, pinned
-from fusedact.triton_kernels.layout import Layout
-from fusedact.triton_kernels.matmul_plan import plan_matmul
-from fusedact.triton_kernels.pointwise import plan_pointwise
+from fusedact.triton_kernels.common.graph import Load, Product, Value, pinned
+from fusedact.triton_kernels.common.pointwise import plan_pointwise
+from fusedact.triton_kernels.matmul.plan import plan_matmul
 
 
 class BlockBackward:

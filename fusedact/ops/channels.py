@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from fusedact.epilogue import Epilogue
+from fusedact.ir import Epilogue
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Op, Picker, Problem, Shape
-from fusedact.triton_kernels.layout import Layout
 
 S = TypeVar("S", Tensor, Layout)
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedact.epilogue import Operand
+from fusedact.ir import Operand
+from fusedact.ir.layout import VECTOR_BYTES, Layout
 from fusedact.ops.base import Forward, Problem, Shape
-from fusedact.triton_kernels.launch import cdiv
-from fusedact.triton_kernels.layout import VECTOR_BYTES, Layout
+from fusedact.triton_kernels.common.launch import cdiv
 
 
 class Chunk(NamedTuple):

@@ -11,22 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedact.epilogue.backward import MAX_LAYOUTS
-from fusedact.library import mkl, onednn
-from fusedact.library.kernels import AS_MATMUL
-from fusedact.library.problem import Geometry, VendorProblem, channels_last_order
+from fusedact.backends.vendor import mkl, onednn
+from fusedact.backends.vendor.kernels import AS_MATMUL
+from fusedact.backends.vendor.problem import Geometry, VendorProblem, channels_last_order
+from fusedact.ir.backward import MAX_LAYOUTS
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Forward, Means, Problem, Shape, conform
 from fusedact.ops.convolution_geometry import ConvolutionGeometry
 from fusedact.ops.layer import FactorGradients, Shaped
-from fusedact.triton_kernels.binding import Kernel
-from fusedact.triton_kernels.convolution import plan_1x1, plan_convolution
-from fusedact.triton_kernels.depthwise import plan_depthwise, plan_input_gradient
-from fusedact.triton_kernels.depthwise_weight import plan_weight_gradient
-from fusedact.triton_kernels.graph import EpilogueGraph
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.layout import Layout
-from fusedact.triton_kernels.tiling import RULES, Choice
-from fusedact.triton_kernels.window import Window
+from fusedact.triton_kernels.common.binding import Kernel
+from fusedact.triton_kernels.common.graph import EpilogueGraph
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import RULES, Choice
+from fusedact.triton_kernels.convolution.dense import plan_1x1, plan_convolution
+from fusedact.triton_kernels.convolution.depthwise import plan_depthwise, plan_input_gradient
+from fusedact.triton_kernels.convolution.depthwise_weight import plan_weight_gradient
+from fusedact.triton_kernels.convolution.window import Window
 
 _Gradient = Callable[[Tensor, Tensor], Tensor]  # of one factor, from the product's gradient and the other factor
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fusedact.epilogue import Epilogue
+from fusedact.backends.vendor.problem import channels_last_order, suggests_channels_last
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
-from fusedact.library.problem import channels_last_order, suggests_channels_last
+from fusedact.ir import Epilogue
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Shape, untraced
 from fusedact.ops.layer import Shaped
 from fusedact.ops.layer_library import LibraryLayer
-from fusedact.triton_kernels.layout import Layout
 
 SAME = -1  # a padding that follows from the input's size
 

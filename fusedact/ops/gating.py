@@ -7,19 +7,19 @@ from collections.abc import Collection, Mapping, Sequence
 from torch import Tensor
 
 from fusedact.activations import Activation
-from fusedact.epilogue import RESULT, Activate, Epilogue, Operand, Scale
-from fusedact.epilogue.backward import EpilogueBackward
-from fusedact.epilogue.in_place import plan_passes
-from fusedact.epilogue.sequence import forward_graph, run_stages
+from fusedact.backends.vendor.kernels import PYTORCH_ONLY, Selectors
 from fusedact.errors import ArgumentValueError
-from fusedact.library.kernels import PYTORCH_ONLY, Selectors
+from fusedact.ir import RESULT, Activate, Epilogue, Operand, Scale
+from fusedact.ir.backward import EpilogueBackward
+from fusedact.ir.in_place import plan_passes
+from fusedact.ir.layout import Layout
+from fusedact.ir.sequence import forward_graph, run_stages
 from fusedact.ops.base import Backward, Forward, Means, Op, Problem, Shape, Work, conform, nbytes
-from fusedact.triton_kernels.binding import Binding
-from fusedact.triton_kernels.graph import Product
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.layout import Layout
-from fusedact.triton_kernels.pointwise import plan_pointwise
-from fusedact.triton_kernels.tiling import RULES, Choice
+from fusedact.triton_kernels.common.binding import Binding
+from fusedact.triton_kernels.common.graph import Product
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.pointwise import plan_pointwise
+from fusedact.triton_kernels.common.tiling import RULES, Choice
 
 GATE, UP = "gate", "up"
 

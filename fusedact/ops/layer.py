@@ -9,16 +9,16 @@ from typing import Protocol
 from torch import Tensor
 
 from fusedact.activations import Activation
-from fusedact.epilogue import RESULT, Activate, Add, Epilogue, Operand, Scale, Stage
-from fusedact.epilogue.backward import EpilogueBackward, Named
-from fusedact.epilogue.sequence import forward_graph, run_stages
+from fusedact.ir import RESULT, Activate, Add, Epilogue, Operand, Scale, Stage
+from fusedact.ir.backward import EpilogueBackward, Named
+from fusedact.ir.layout import Layout
+from fusedact.ir.sequence import forward_graph, run_stages
 from fusedact.ops.base import Backward, Forward, Means, Problem, Work, nbytes
 from fusedact.ops.channels import ChannelOp, must_recompute
-from fusedact.triton_kernels.binding import Kernel
-from fusedact.triton_kernels.graph import EpilogueGraph
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.layout import Layout
-from fusedact.triton_kernels.tiling import RULES, Choice
+from fusedact.triton_kernels.common.binding import Kernel
+from fusedact.triton_kernels.common.graph import EpilogueGraph
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import RULES, Choice
 
 EPILOGUE = Epilogue(
     Scale("scale"),

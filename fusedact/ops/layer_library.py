@@ -9,14 +9,21 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import Activation
-from fusedact.epilogue import LINEAR, Activate, Add, Operand, Scale
-from fusedact.epilogue.in_place import plan_passes
-from fusedact.library.kernels import PYTORCH, PYTORCH_ONLY, Selector, Selectors, forward_kernels, gradient_kernels
-from fusedact.library.problem import VendorKernel
+from fusedact.backends.vendor.kernels import (
+    PYTORCH,
+    PYTORCH_ONLY,
+    Selector,
+    Selectors,
+    forward_kernels,
+    gradient_kernels,
+)
+from fusedact.backends.vendor.problem import VendorKernel
+from fusedact.ir import LINEAR, Activate, Add, Operand, Scale
+from fusedact.ir.in_place import plan_passes
 from fusedact.ops.base import Forward, Means, Problem, conform, picker
 from fusedact.ops.layer import Layer
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.pointwise import plan_pointwise
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.pointwise import plan_pointwise
 
 # A scale's norm, up to which it is folded into the weight. A much larger scale can overflow single terms of a sum, to
 # infinities of both signs, and the sum is then NaN where scaling it afterwards gives a number or an infinity.

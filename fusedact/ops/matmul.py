@@ -9,19 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedact.backends.vendor import onednn
+from fusedact.backends.vendor.kernels import ONEDNN
+from fusedact.backends.vendor.problem import VendorKernel, VendorProblem
 from fusedact.errors import ArgumentValueError
-from fusedact.library import onednn
-from fusedact.library.kernels import ONEDNN
-from fusedact.library.problem import VendorKernel, VendorProblem
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Means, Problem, Shape
 from fusedact.ops.layer import EPILOGUE, FactorGradients, Shaped, layer_operands
 from fusedact.ops.layer_library import LibraryLayer
-from fusedact.triton_kernels.binding import Kernel
-from fusedact.triton_kernels.graph import EpilogueGraph
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.layout import Layout
-from fusedact.triton_kernels.matmul_plan import plan_matmul
-from fusedact.triton_kernels.tiling import Choice
+from fusedact.triton_kernels.common.binding import Kernel
+from fusedact.triton_kernels.common.graph import EpilogueGraph
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import Choice
+from fusedact.triton_kernels.matmul.plan import plan_matmul
 
 Mm = Callable[[Tensor, Tensor], Tensor]  # `torch.mm`, or a vendor's
 

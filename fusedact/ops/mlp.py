@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusedact.epilogue import LINEAR, Operand, Values
-from fusedact.epilogue.sequence import forward_graph
-from fusedact.library.kernels import CUBLASLT, PYTORCH_ONLY, Selectors
+from fusedact.backends.vendor.kernels import CUBLASLT, PYTORCH_ONLY, Selectors
+from fusedact.ir import LINEAR, Operand, Values
+from fusedact.ir.sequence import forward_graph
 from fusedact.ops.base import Backward, Forward, Halves, Means, Problem, picker
 from fusedact.ops.block import HIDDEN, Block, hidden_layout
 from fusedact.ops.block_backward import BlockBackward
 from fusedact.ops.gating import GATE, GATED_ACTIVATION, UP
-from fusedact.triton_kernels.graph import EpilogueGraph, Product, Value
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.matmul_plan import plan_matmul
-from fusedact.triton_kernels.tiling import RULES, Choice, two_layer_tiling
-from fusedact.triton_kernels.two_layers import plan_two_layers
+from fusedact.triton_kernels.common.graph import EpilogueGraph, Product, Value
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import RULES, Choice, two_layer_tiling
+from fusedact.triton_kernels.matmul.plan import plan_matmul
+from fusedact.triton_kernels.matmul.two_layers import plan_two_layers
 
 
 class Mlp(Block):

@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedact.activations import Activation
-from fusedact.epilogue import Epilogue
+from fusedact.backends.vendor.kernels import PYTORCH_ONLY, Selectors
 from fusedact.errors import ArgumentValueError
-from fusedact.library.kernels import PYTORCH_ONLY, Selectors
+from fusedact.ir import Epilogue
+from fusedact.ir.layout import Layout
 from fusedact.ops import norm_library, norm_triton
 from fusedact.ops.base import Backward, Forward, Means, Problem, Shape
 from fusedact.ops.norm_base import AFFINE, RUNNING, TAIL, Norm, NormArguments
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.layout import Layout
-from fusedact.triton_kernels.tiling import RULES, Choice
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import RULES, Choice
 
 aten = torch.ops.aten
 

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import Activation
-from fusedact.epilogue import PRODUCT, RESULT, Add, Epilogue, Scale, Values
-from fusedact.epilogue.backward import Named, summed, walk_back
-from fusedact.epilogue.sequence import run_stages
-from fusedact.epilogue.stage import T
+from fusedact.backends.vendor.problem import channels_last_order, suggests_channels_last
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
-from fusedact.library.problem import channels_last_order, suggests_channels_last
+from fusedact.ir import PRODUCT, RESULT, Add, Epilogue, Scale, Values
+from fusedact.ir.backward import Named, summed, walk_back
+from fusedact.ir.layout import Layout
+from fusedact.ir.sequence import run_stages
+from fusedact.ir.stage import T
 from fusedact.ops.base import Argument, Backward, Problem, Shape, Work, nbytes
 from fusedact.ops.channels import ChannelOp, must_recompute
 from fusedact.ops.layer import EPILOGUE
-from fusedact.triton_kernels.layout import Layout
 
 MEAN, RSTD = "mean", "rstd"  # hidden outputs in float32, with a value for each channel, and in GroupNorm each sample
 AFFINE, RUNNING = ("weight", "bias"), ("running_mean", "running_var")

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusedact.epilogue import RESULT
-from fusedact.epilogue.backward import EpilogueBackward, Named
-from fusedact.epilogue.in_place import plan_passes
+from fusedact.ir import RESULT
+from fusedact.ir.backward import EpilogueBackward, Named
+from fusedact.ir.in_place import plan_passes
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Argument, Backward, Forward, Problem, conform
 from fusedact.ops.channels import must_recompute
 from fusedact.ops.norm_base import AFFINE, MEAN, RSTD, Norm, NormArguments, tail
-from fusedact.triton_kernels.layout import Layout
 
 # In standard deviations. PyTorch's CPU kernels lose accuracy as the mean grows: in channels_last, GroupNorm subtracts
 # sums of squares, and its result is noise at 1,000. An input whose mean is further from zero is centred first.

@@ -8,17 +8,17 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fusedact.epilogue import PRODUCT, RESULT, Values
-from fusedact.epilogue.backward import MAX_LAYOUTS, GradientGraph, Named, walk_back
-from fusedact.epilogue.sequence import forward_graph
+from fusedact.ir import PRODUCT, RESULT, Values
+from fusedact.ir.backward import MAX_LAYOUTS, GradientGraph, Named, walk_back
+from fusedact.ir.layout import Layout
+from fusedact.ir.sequence import forward_graph
+from fusedact.language import jit, tl
 from fusedact.ops.base import Argument, Backward, Forward, Problem, picker
 from fusedact.ops.norm_base import AFFINE, MEAN, RSTD, RUNNING, Norm, input_gradient, normalize, tail
-from fusedact.triton_kernels.graph import Apply, EpilogueGraph, Load, Product, Store, Sum, Value
-from fusedact.triton_kernels.language import jit, tl
-from fusedact.triton_kernels.launch import KernelFailure
-from fusedact.triton_kernels.layout import Layout
-from fusedact.triton_kernels.norm_statistics import plan_pooling, plan_statistics
-from fusedact.triton_kernels.pointwise import plan_pointwise
+from fusedact.triton_kernels.common.graph import Apply, EpilogueGraph, Load, Product, Store, Sum, Value
+from fusedact.triton_kernels.common.launch import KernelFailure
+from fusedact.triton_kernels.common.pointwise import plan_pointwise
+from fusedact.triton_kernels.norm.statistics import plan_pooling, plan_statistics
 
 Run = Callable[..., Sequence[Tensor]]
 Gradients = Callable[[Tensor, Named], Named]  # from dy and the saved tensors

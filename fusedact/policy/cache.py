@@ -21,10 +21,10 @@ import platformdirs
 import torch
 from filelock import FileLock
 
+from fusedact.language import TRITON_VERSION
 from fusedact.ops.base import Problem
 from fusedact.policy.options import ROUTES, STATE
-from fusedact.triton_kernels.language import TRITON_VERSION
-from fusedact.triton_kernels.tiling import KERNELS, RULES, Block, Choice
+from fusedact.triton_kernels.common.tiling import KERNELS, RULES, Block, Choice
 
 FORMAT = 2
 

@@ -13,8 +13,8 @@ import torch
 
 from fusedact.ops.base import Forward, Problem, Work, nbytes
 from fusedact.policy import selection
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.tiling import Tiling
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import Tiling
 
 
 class Rates(NamedTuple):

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import torch
 
 from fusedact.activations import Activation, ActivationLike, resolve
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import FUSED_DTYPES, Problem
 from fusedact.policy import cache, cost
 from fusedact.policy.device import STAND_INS, describe
 from fusedact.policy.options import ROUTES, STATE, check_route
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.layout import Layout
+from fusedact.triton_kernels.common.launch import Gpu
 
 
 @dataclass(frozen=True)

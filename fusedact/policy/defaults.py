@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import torch
 
-from fusedact.library import mkl, onednn
-from fusedact.library.kernels import AS_CONVOLUTION, AS_MATMUL, CUBLASLT, CUDNN, ONEDNN, ONEDNN_FUSED, PYTORCH
-from fusedact.library.problem import VendorProblem, is_dense
+from fusedact.backends.vendor import mkl, onednn
+from fusedact.backends.vendor.kernels import AS_CONVOLUTION, AS_MATMUL, CUBLASLT, CUDNN, ONEDNN, ONEDNN_FUSED, PYTORCH
+from fusedact.backends.vendor.problem import VendorProblem, is_dense
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Problem, Work
 from fusedact.ops.convolution import Convolution
 from fusedact.policy.rule import Evidence, KernelRule, Processor, RouteRule
-from fusedact.triton_kernels.layout import Layout
 
 H200 = "nvidia-h200-routes.csv"
 EPYC_AVX2 = "amd-epyc-avx2-2-threads.json"

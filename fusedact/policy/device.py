@@ -9,9 +9,9 @@ from functools import cache
 
 import torch
 
+from fusedact.language import NOT_INSTALLED, UNUSABLE, driver
 from fusedact.policy.options import STATE
-from fusedact.triton_kernels.language import NOT_INSTALLED, UNUSABLE, driver
-from fusedact.triton_kernels.launch import Gpu
+from fusedact.triton_kernels.common.launch import Gpu
 
 STAND_INS: dict[str, Gpu] = {}  # by device type
 

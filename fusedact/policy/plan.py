@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from fusedact import compat
-from fusedact.epilogue import RESULT
-from fusedact.epilogue.backward import Named
+from fusedact.ir import RESULT
+from fusedact.ir.backward import Named
 from fusedact.ops.base import Argument, Backward, Forward, Halves, Item, Means, Problem, picker
 from fusedact.ops.chunks import in_chunks
 from fusedact.policy import cost, selection
@@ -16,7 +16,7 @@ from fusedact.policy.cache import Winner
 from fusedact.policy.decision import Decision, kernel_target
 from fusedact.policy.device import warn_once
 from fusedact.policy.options import Call
-from fusedact.triton_kernels.launch import Gpu, KernelFailure
+from fusedact.triton_kernels.common.launch import Gpu, KernelFailure
 
 
 class Plan:

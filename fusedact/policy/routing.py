@@ -11,12 +11,12 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedact import compat
 from fusedact.activations import Activation
-from fusedact.epilogue import Operand
+from fusedact.ir import Operand
+from fusedact.ir.layout import layout_of
 from fusedact.ops.base import Op, Problem
 from fusedact.policy.decision import Decision, choose, kernel_target, refuse, unfused_because, unsupported
 from fusedact.policy.options import STATE
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.layout import layout_of
+from fusedact.triton_kernels.common.launch import Gpu
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 

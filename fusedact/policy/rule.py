@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fusedact.library.problem import VendorProblem
+from fusedact.backends.vendor.problem import VendorProblem
 from fusedact.ops.base import Problem, Work
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from functools import partial
 
-from fusedact.library.kernels import ONEDNN, ONEDNN_FUSED, PYTORCH, Selectors, forward_kernels
-from fusedact.library.problem import VendorProblem
+from fusedact.backends.vendor.kernels import ONEDNN, ONEDNN_FUSED, PYTORCH, Selectors, forward_kernels
+from fusedact.backends.vendor.problem import VendorProblem
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Problem, Work
 from fusedact.policy.cache import Winner
 from fusedact.policy.defaults import KERNEL_RULES, ROUTE_RULES, avoided_ops, may_change_format, packed_linear_kernel
 from fusedact.policy.rule import KernelRule, this_processor
-from fusedact.triton_kernels.layout import Layout
 
 
 def selectors(winner: Winner | None = None) -> Selectors:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from fusedact.language import UNUSABLE, driver
 from fusedact.policy.device import stand_in
-from fusedact.triton_kernels.language import UNUSABLE, driver
-from fusedact.triton_kernels.launch import Gpu
+from fusedact.triton_kernels.common.launch import Gpu
 
 if TYPE_CHECKING:
     from fusedact.testing.offline import CompiledLaunch

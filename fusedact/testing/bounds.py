@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 from triton.runtime import interpreter
 
+from fusedact.ir.layout import Layout
 from fusedact.testing.interpreter import Builder, Patches
-from fusedact.triton_kernels.layout import Layout
 
 
 class _Region:

@@ -18,8 +18,8 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from fusedact.testing.simulator import simulate, simulated
-from fusedact.triton_kernels import matmul
-from fusedact.triton_kernels.launch import INTERPRETED
+from fusedact.triton_kernels.common.launch import INTERPRETED
+from fusedact.triton_kernels.matmul import tiled as matmul
 
 Patches = Iterator[tuple[Any, str, Any]]
 Builder = interpreter.InterpreterBuilder

@@ -14,7 +14,7 @@ from typing import Any
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
-from fusedact.triton_kernels.launch import Gpu
+from fusedact.triton_kernels.common.launch import Gpu
 
 
 @dataclass

@@ -18,8 +18,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from fusedact.language import TensorDescriptor
 from fusedact.testing.scheduler import CURRENT, Fault, Scheduler
-from fusedact.triton_kernels.language import TensorDescriptor
 
 
 @dataclass(eq=False)

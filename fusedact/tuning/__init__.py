@@ -13,8 +13,8 @@ from fusedact.policy import cache
 from fusedact.policy.cache import Winner
 from fusedact.policy.decision import kernel_target, unsupported
 from fusedact.policy.options import Call
-from fusedact.timing import race
-from fusedact.triton_kernels.launch import Gpu
+from fusedact.policy.timing import race
+from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.tuning import samples
 from fusedact.tuning.candidates import UNFUSED, candidates, combined, planned
 from fusedact.tuning.checks import passing

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from fusedact.backends.vendor.kernels import PYTORCH, Selector, Selectors
+from fusedact.backends.vendor.problem import VendorProblem
 from fusedact.dispatch import runner
-from fusedact.library.kernels import PYTORCH, Selector, Selectors
-from fusedact.library.problem import VendorProblem
 from fusedact.ops.base import Means, Problem
 from fusedact.policy.cache import Winner
 from fusedact.policy.decision import Decision, kernel_target
 from fusedact.policy.plan import Plan
-from fusedact.triton_kernels.launch import Gpu
-from fusedact.triton_kernels.tiling import BLOCKS, EXPERIMENTAL, KERNELS, Tiling
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import BLOCKS, EXPERIMENTAL, KERNELS, Tiling
 from fusedact.tuning.samples import Run
 
 UNFUSED = Winner("unfused")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedact.ops.base import Problem
 from fusedact.policy.cache import Winner
-from fusedact.triton_kernels.launch import KernelFailure
+from fusedact.triton_kernels.common.launch import KernelFailure
 from fusedact.tuning import samples
 from fusedact.tuning.samples import Distribution, Run, Sample
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Problem
-from fusedact.timing import as_step
-from fusedact.triton_kernels.layout import Layout
+from fusedact.policy.timing import as_step
 
 Run = Callable[..., Tensor]  # from an op's tensors to its result
 

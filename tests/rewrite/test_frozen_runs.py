@@ -13,9 +13,9 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedact
+from fusedact.policy.timing import peak_memory
 from fusedact.rewrite.freeze import runs
 from fusedact.rewrite.freeze.frozen import FrozenStep
-from fusedact.timing import peak_memory
 from tests.rewrite.compare import TOLERANCE, Block, layer, net, on_routes, trained, twins
 from tests.rewrite.frozen import IN_PLACE, NEW, assert_repeats, frozen, image, needs_onednn, operators, trunk, unit
 

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fusedact
-from tests.harness import ROOT
 from tests.rewrite.compare import (
     BFLOAT16,
     TOLERANCE,
@@ -28,6 +27,7 @@ from tests.rewrite.compare import (
     trained,
     twins,
 )
+from tests.support.harness import ROOT
 
 
 @on_routes("library", "triton")

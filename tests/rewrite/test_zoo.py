@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fusedact
-from fusedact.timing import peak_memory
+from fusedact.policy.timing import peak_memory
 from tests.rewrite.compare import assert_same, compile_and_list, on_routes, ops_of, patterns, results, trained, twins
 
 pytestmark = pytest.mark.slow

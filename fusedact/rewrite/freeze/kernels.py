@@ -8,18 +8,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusedact.activations import resolve
+from fusedact.backends.vendor import packed
+from fusedact.backends.vendor.kernels import AS_CONVOLUTION, PYTORCH
+from fusedact.backends.vendor.problem import Geometry
 from fusedact.dispatch import dispatch
-from fusedact.epilogue import LINEAR
-from fusedact.epilogue.in_place import plan_passes
-from fusedact.library import packed
-from fusedact.library.kernels import AS_CONVOLUTION, PYTORCH
-from fusedact.library.problem import Geometry
+from fusedact.ir import LINEAR
+from fusedact.ir.in_place import plan_passes
+from fusedact.ir.layout import Layout
 from fusedact.ops.base import Picker, picker
 from fusedact.ops.convolution import Convolution
 from fusedact.policy.selection import frozen_linear_kernel
 from fusedact.rewrite.freeze.snapshot import Snapshot
 from fusedact.rewrite.patterns.parts import Operands
-from fusedact.triton_kernels.layout import Layout
 
 _LAST_STAGES = ("output_scale", "output_residual")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import resolve
-from fusedact.library.packed import PackedLayer
+from fusedact.backends.vendor.packed import PackedLayer
 from fusedact.ops.layer_library import LibraryLayer, can_fold
 from fusedact.rewrite.freeze.watch import Watch
 from fusedact.rewrite.patterns.norm import Statistics, fold

@@ -14,8 +14,8 @@ from fusedact.ops.base import FUSED_DTYPES
 from fusedact.policy.device import STAND_INS, describe
 from fusedact.policy.options import STATE
 from fusedact.policy.plan import tolerate
-from fusedact.triton_kernels.launch import Gpu, KernelFailure, Launch
-from fusedact.triton_kernels.norm import plan_fold
+from fusedact.triton_kernels.common.launch import Gpu, KernelFailure, Launch
+from fusedact.triton_kernels.norm.fold import plan_fold
 
 
 class Statistics(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from fusedact.epilogue import LINEAR
+from fusedact.ir import LINEAR
 from fusedact.ops.base import FUSED_DTYPES
 from fusedact.policy.decision import refuse
 from fusedact.policy.device import STAND_INS

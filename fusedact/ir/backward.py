@@ -1,0 +1,149 @@
+"""An epilogue's gradients. One walk through the stages in reverse gives PyTorch ops, or a single kernel's epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Generic
+
+from torch import Tensor
+
+from fusedact.ir.layout import Layout
+from fusedact.ir.sequence import Epilogue, Link, Values
+from fusedact.ir.stage import T
+from fusedact.triton_kernels.common.binding import Tensors
+from fusedact.triton_kernels.common.graph import EpilogueGraph, Load, Product, Store, Sum, Value
+from fusedact.triton_kernels.common.pointwise import plan_pointwise
+
+Named = dict[str, Tensor]
+
+MAX_LAYOUTS = 16  # for one plan's backward. The layout of dy is the caller's choice, and hooks can change the others
+
+
+class _Saved(Generic[T]):
+    def __init__(self, values: Values[T], link: Link) -> None:
+        self._values: Values[T] = values
+        self._link = link
+
+    @property
+    def input(self) -> T:
+        return self._values[self._link.input]
+
+    @property
+    def output(self) -> T:
+        return self._values[self._link.output]
+
+    @property
+    def operand(self) -> T:
+        (name,) = self._link.stage.operands
+        return self._values[name]
+
+
+def walk_back(values: Values[T], dy: T, wanted: Container[str], extra: Mapping[str, T]) -> Iterator[tuple[str, T]]:
+    """The gradients of the `wanted` operands and source, by name, each in the shape of `dy`.
+
+    When backward is itself differentiated, the values that it read get gradients of their own, which are `extra`.
+    """
+
+    def total(name: str, gradient: T) -> T:
+        return gradient + extra[name] if name in extra else gradient
+
+    for link, input_gradient in reversed(values.epilogue.backward_links(wanted)):
+        stage, saved = link.stage, _Saved(values, link)
+        if stage.is_wanted(wanted):
+            (name,) = stage.operands
+            yield name, total(name, stage.operand_gradient(dy, saved))
+        if input_gradient:
+            dy = total(link.input, stage.input_gradient(dy, saved))
+    if values.epilogue.source in wanted:
+        yield values.epilogue.source, dy
+
+
+def summed(gradients: Iterable[tuple[str, Tensor]], wanted: Mapping[str, Layout]) -> Named:
+    """Each wanted one in its layout's shape and dtype. PyTorch's sums accumulate in float32 at least."""
+    results = {}
+    for name, gradient in gradients:
+        if (target := wanted.get(name)) is not None:
+            if target.dtype.itemsize > gradient.dtype.itemsize:
+                gradient = gradient.to(target.dtype)
+            results[name] = gradient.sum_to_size(target.shape).to(target.dtype)
+        del gradient  # so that it is freed before the next one is computed
+    return results
+
+
+class GradientGraph:
+    """The kernel's form of `summed`. Nothing is written twice: gradients that are the same share one tensor.
+
+    The gradients named in `stored` have the output's shape. The others are sums, if only over no axis. `given` is a
+    value that is in memory already.
+    """
+
+    def __init__(
+        self,
+        gradients: Mapping[str, Value],
+        wanted: Mapping[str, Layout],
+        output: Layout,
+        stored: Container[str],
+        *,
+        given: Store | None = None,
+    ) -> None:
+        in_memory = [given, *(Store(gradients[name], x.dtype) for name, x in wanted.items() if name in stored)]
+        results: dict[str, Store | Sum] = {}
+        for name, target in wanted.items():
+            store = Store(gradients[name], target.dtype)
+            results[name] = store if target.shape == output.shape and store in in_memory else Sum(store.value, target)
+        distinct = [result for result in dict.fromkeys(results.values()) if result != given]
+        stores, sums = [x for x in distinct if isinstance(x, Store)], [x for x in distinct if isinstance(x, Sum)]
+        self.graph = EpilogueGraph(output, stores, sums)
+        self.operands = self.graph.operands
+        self._positions = {name: [*stores, *sums, given].index(result) for name, result in results.items()}
+
+    def pick(self, saved: Mapping[str, Tensor]) -> Tensors:
+        """The kernel's operands."""
+        return tuple([saved[name] for name in self.operands])
+
+    def name(self, results: list[Tensor]) -> Named:
+        """From what the kernel gave back, followed by the given tensor if there is one."""
+        return {name: results[position] for name, position in self._positions.items()}
+
+    def in_one_pass(self, dy: Layout) -> Callable[[Tensor, Mapping[str, Tensor]], Named]:
+        """From the given tensor `dy` and the saved ones to the gradients. It launches nothing if they all are `dy`."""
+        if not self.graph.stores and not self.graph.sums:
+            return lambda dy, _: self.name([dy])
+        kernel = plan_pointwise([dy], self.graph)
+        return lambda dy, saved: self.name([*kernel((dy,), self.pick(saved)), dy])
+
+
+class EpilogueBackward:
+    """From `dy` and the tensors named in `reads`, to the gradients whose layouts are `wanted`.
+
+    `stored` names the operands that always have the source's shape.
+    """
+
+    def __init__(
+        self,
+        epilogue: Epilogue,
+        wanted: Mapping[str, Layout],
+        reads: Iterable[str] | None = None,
+        stored: Iterable[str] = (),
+    ) -> None:
+        self.epilogue, self.wanted, self.stored = epilogue, wanted, [epilogue.source, *stored]
+        self.reads = epilogue.kept(wanted) if reads is None else list(reads)
+        self._planned = lru_cache(MAX_LAYOUTS)(self._plan)
+
+    def in_pytorch(self, dy: Tensor, saved: Mapping[str, Tensor], extra: Mapping[str, Tensor]) -> Named:
+        """As differentiable ops."""
+        return summed(walk_back(Values(self.epilogue, saved), dy, self.wanted, extra), self.wanted)
+
+    def in_triton(self, dy: Tensor, saved: Mapping[str, Tensor]) -> Named:
+        """In one pass, or none where every gradient is `dy` itself."""
+        return self._planned(Layout.of(dy), *[Layout.of(saved[name]) for name in self.reads])(dy, saved)
+
+    def _plan(self, dy: Layout, *layouts: Layout) -> Callable[[Tensor, Mapping[str, Tensor]], Named]:
+        values: Values[Value] = Values(self.epilogue, {name: Load(name, x) for name, x in zip(self.reads, layouts)})
+        gradients = dict(walk_back(values, Product(), self.wanted, {}))
+        given, source = Store(Product(), dy.dtype), self.wanted.get(self.epilogue.source)
+        # The source's gradient goes on to a matmul or a convolution, so it sets the order in memory if it is written.
+        written = source is not None and Store(gradients[self.epilogue.source], source.dtype) != given
+        output = source if source is not None and written else dy.like()
+        return GradientGraph(gradients, self.wanted, output.to(dy.dtype), self.stored, given=given).in_one_pass(dy)

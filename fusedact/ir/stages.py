@@ -1,0 +1,145 @@
+"""The kinds of stage: a multiplication, an addition and an activation."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+
+import torch
+from torch import Tensor
+
+from fusedact import compat
+from fusedact.activations import Activation, resolve
+from fusedact.ir.layout import Layout
+from fusedact.ir.stage import Needs, Saved, Stage, T, destination
+from fusedact.language import JitFunction, jit, tl
+from fusedact.triton_kernels.common.graph import Apply, Value
+
+LINEAR = resolve(None)
+
+
+class Scale(Stage):
+    """`z * scale`."""
+
+    defers_rounding = True
+    takes_number = True
+
+    def forward(self, z: T, *operands: T) -> T:
+        (scale,) = operands
+        return z * scale
+
+    def in_place(self, z: Tensor, target: Layout | None, *operands: Tensor) -> Tensor:
+        return torch.mul(z, *operands, out=destination(z, target))
+
+    def needs(self, input_gradient: bool, operand_gradient: bool) -> Needs:
+        return Needs(input=operand_gradient, operand=input_gradient)  # a scale of 0 cannot be divided out of the output
+
+    def input_gradient(self, dy: T, saved: Saved[T]) -> T:
+        return dy * saved.operand
+
+    def operand_gradient(self, dy: T, saved: Saved[T]) -> T:
+        return dy * saved.input
+
+    def is_slow_unfused(self, layouts: Mapping[str, Layout]) -> bool:
+        return not layouts[self.name].on_host
+
+
+class Add(Stage):
+    """`z + bias`, or with `promotes`, `z + residual`."""
+
+    def __init__(self, operand: str, *, promotes: bool = False) -> None:
+        super().__init__(operand)
+        self.promotes, self.defers_rounding = promotes, not promotes
+
+    def forward(self, z: T, *operands: T) -> T:
+        (addend,) = operands
+        return z + addend
+
+    def in_place(self, z: Tensor, target: Layout | None, *operands: Tensor) -> Tensor:
+        return torch.add(z, *operands, out=destination(z, target))
+
+    def needs(self, input_gradient: bool, operand_gradient: bool) -> Needs:
+        return Needs()
+
+    def input_gradient(self, dy: T, saved: Saved[T]) -> T:
+        return dy
+
+    def operand_gradient(self, dy: T, saved: Saved[T]) -> T:
+        return dy
+
+    def is_slow_unfused(self, layouts: Mapping[str, Layout]) -> bool:
+        return not self.promotes
+
+
+@jit
+def _slope_gradient(dy: tl.tensor, z: tl.tensor) -> tl.tensor:
+    return tl.where(z > 0, 0.0, dy * z)
+
+
+class Activate(Stage):
+    """The call's activation, whose formulas are in its definition. The operand, if there is one, is PReLU's slope.
+
+    With `owns_gradient`, nothing else reads the gradient of its output, so backward may overwrite that.
+    """
+
+    name = "activation"
+    recomputed = True
+
+    def __init__(self, *slope: str, activation: Activation = LINEAR, owns_gradient: bool = False) -> None:
+        self.operands, self.activation, self.owns_gradient = slope, activation, owns_gradient
+        self._definition, self._values = activation.definition, activation.values
+
+    def select(self, activation: Activation, operands: Container[str]) -> Stage | None:
+        if activation.name == "linear":
+            return None
+        slope = [name for name in self.operands if name in operands]
+        return Activate(*slope, activation=activation, owns_gradient=self.owns_gradient)
+
+    def forward(self, z: T, *operands: T) -> T:
+        if isinstance(z, Tensor):
+            return self._definition.reference(z, *operands, *self._values)
+        fast_forward, _ = self._definition.fast or (None, None)
+        return self._in_kernel(self._definition.forward, fast_forward, z, *operands)
+
+    def in_place(self, z: Tensor, target: Layout | None, *operands: Tensor) -> Tensor:
+        definition = self._definition
+        formula = definition.inplace if target is None and definition.inplace else definition.reference
+        y = formula(z, *operands, *self._values)
+        return y.clone() if y is z and target is not None else y
+
+    def needs(self, input_gradient: bool, operand_gradient: bool) -> Needs:
+        return Needs(input=self.activation.saves == "input", output=self.activation.saves == "output", operand=True)
+
+    def input_gradient(self, dy: T, saved: Saved[T]) -> T:
+        definition, slope = self._definition, [saved.operand] if self.operands else []
+        if isinstance(dy, Tensor):
+            if definition.gradient is None:
+                return self._by_autograd(dy, saved.input)
+            point = self._point(dy, saved)
+            in_place = definition.inplace_gradient if self.owns_gradient else None
+            return (in_place or definition.gradient)(dy.to(point.dtype), point, *slope, *self._values)
+        _, fast_backward = definition.fast or (None, None)
+        return self._in_kernel(definition.backward, fast_backward, dy, self._point(dy, saved), *slope)
+
+    def operand_gradient(self, dy: T, saved: Saved[T]) -> T:
+        if isinstance(dy, Tensor):
+            return torch.where(saved.input > 0, 0, dy * saved.input)
+        return Apply(_slope_gradient, (dy, saved.input))
+
+    def _point(self, dy: T, saved: Saved[T]) -> T:
+        """What the derivative is computed from."""
+        if self.activation.saves == "nothing":
+            return dy
+        return saved.input if self.activation.saves == "input" else saved.output
+
+    def _in_kernel(self, exact: JitFunction, fast: JitFunction | None, *sources: Value) -> Value:
+        return Apply(exact, sources, self._values, cheap=self._definition.cheap, fast=fast)
+
+    def _by_autograd(self, dy: Tensor, z: Tensor) -> Tensor:
+        """For a user's activation, differentiate its reference. Registered ops run with autograd off."""
+        differentiable = torch.is_grad_enabled()
+        with compat.autograd_enabled(), torch.enable_grad():
+            z = z if differentiable and z.requires_grad else z.detach().requires_grad_()
+            y = self.forward(z)
+            if not y.requires_grad:
+                return torch.zeros_like(dy)
+            return torch.autograd.grad(y, z, dy, create_graph=differentiable)[0]

@@ -1,0 +1,1 @@
+"""What every kernel shares: tiles, the epilogue, sums and launching."""

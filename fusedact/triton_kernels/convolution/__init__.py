@@ -1,0 +1,1 @@
+"""The dense and depthwise convolution kernels and their launch plans."""

@@ -1,0 +1,1 @@
+"""The matmul kernels and their launch plans."""

@@ -1,0 +1,1 @@
+"""The norms' kernels and their launch plans."""

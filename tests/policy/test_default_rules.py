@@ -1,0 +1,105 @@
+"""Each default rule cites committed rows of the benchmark. The rule must decide those rows, and win them."""
+
+import csv
+import statistics
+
+import pytest
+import torch
+
+import fusedact
+from benchmarks import __main__ as benchmark
+from benchmarks.jobs import GROUPS
+from benchmarks.records import RESULTS, Record
+from fusedact.backends.vendor import onednn
+from fusedact.backends.vendor.kernels import Selectors
+from fusedact.bench.harness import MODES
+from fusedact.ops.base import Means
+from fusedact.policy import defaults, selection
+from fusedact.policy.defaults import EVIDENCE, KERNEL_RULES, ROUTE_RULES
+
+needs_onednn = pytest.mark.skipif(
+    not (onednn.available(torch.float32) and onednn.has_post_ops()), reason="this build has no oneDNN with post-ops"
+)
+
+
+def label(evidence):
+    return f"{evidence.file}: {evidence.rows[0]}, {MODES[evidence.training]}"
+
+
+def figures(evidence, name):
+    """Each contender's figure in the row of this name."""
+    path, wanted = RESULTS / evidence.file, (name, MODES[evidence.training])
+    if path.suffix == ".csv":
+        (row,) = [row for row in csv.DictReader(path.read_text().splitlines()) if (row["name"], row["mode"]) == wanted]
+        return row
+    rows = [row for row in Record.load(path).rows if getattr(torch, row["dtype"]) == evidence.dtype]
+    (row,) = [row for row in rows if (row["name"], row["mode"]) == wanted]
+    return {contender: measures[evidence.measure] for contender, measures in row["contenders"].items()}
+
+
+def cited_problems(evidence):
+    gpu = evidence.file == defaults.H200
+    cases = {case.name: case for group in GROUPS.values() for case in group(gpu)}
+    for case in map(cases.get, evidence.rows):
+        tensors = {name: torch.empty(shape, dtype=evidence.dtype, device="meta") for name, shape in case.shapes.items()}
+        for name, tensor in tensors.items():
+            tensor = (
+                tensor.to(memory_format=torch.channels_last) if case.channels_last and tensor.dim() == 4 else tensor
+            )
+            tensors[name] = tensor.requires_grad_(evidence.training)
+        with fusedact.record() as calls, fusedact.testing.compiled_for("sm_90"), fusedact.options(route="unfused"):
+            case.fused(**tensors)
+        yield calls[0].problem._replace(device=torch.device("cuda" if gpu else "cpu"))
+
+
+@pytest.mark.parametrize("evidence", EVIDENCE, ids=label)
+def test_the_cited_rows_show_a_gain(evidence):
+    rows = [figures(evidence, name) for name in evidence.rows]
+    assert statistics.geometric_mean(float(row[evidence.rival]) / float(row[evidence.winner]) for row in rows) > 1
+
+
+@needs_onednn
+@pytest.mark.parametrize("rule", KERNEL_RULES, ids=lambda rule: label(rule.evidence))
+def test_a_kernel_rule_decides_the_rows_that_it_cites(rule, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(selection, "this_processor", lambda: rule.processor)
+    monkeypatch.setattr(onednn, "available", lambda dtype: True)
+    deciding = {}
+
+    def noting(gradients):
+        def select(product, names):
+            deciding[gradients] = selection.kernel_rule(product, names, gradients=gradients)
+            return "pytorch"
+
+        return select
+
+    selectors = Selectors(noting(False), noting(False), noting(True))
+    for problem in cited_problems(rule.evidence):
+        deciding.clear()
+        problem.op.library(problem, None, selectors)
+        problem.op.backward(problem, Means("library", selectors=selectors))
+        assert (deciding[False] is rule, deciding[True] is rule) == (rule.forward, rule.gradients)
+
+
+@pytest.mark.parametrize("rule", ROUTE_RULES, ids=lambda rule: rule.reason)
+def test_a_route_rule_decides_the_rows_that_it_cites(rule, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(selection, "this_processor", lambda: None)
+    for problem in cited_problems(rule.evidence):
+        assert selection.route_on_cpu(problem, problem.op.work(problem)) == ("library", rule.reason)
+
+
+@needs_onednn
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the benchmark would run on the GPU")
+def test_the_benchmark_races_the_candidates_of_the_cited_rows(tmp_path, monkeypatch):
+    cited = defaults.Evidence(defaults.XEON, ("Tiny 2x16 to 16",), training=True)
+    monkeypatch.setattr(benchmark, "EVIDENCE", [cited])
+    monkeypatch.setattr(benchmark.records, "file_name", lambda machine: defaults.XEON)
+    monkeypatch.setattr(benchmark, "ceilings_job", lambda *_: None)
+    options = benchmark.argparse.Namespace(
+        dtype="float32", routes=False, groups=[*GROUPS, "models"], only="", quick=False, compile="none", cited=True
+    )
+    _, job = benchmark.select(options, benchmark.Setting(torch.device("cpu"), torch.float32, 0, candidates=True))
+    row = job.run().facts["row"]
+    assert (row["name"], row["mode"], row["failures"]) == ("Tiny 2x16 to 16", "forward+backward", {})
+    assert {"fusedact, library, as_convolution", "fusedact, library, gradients onednn"} < row["contenders"].keys()
