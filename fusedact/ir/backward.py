@@ -8,11 +8,11 @@ from typing import Generic
 
 from torch import Tensor
 
+from fusedact.ir.graph import EpilogueGraph, Load, Product, Store, Sum, Value
 from fusedact.ir.layout import Layout
 from fusedact.ir.sequence import Epilogue, Link, Values
 from fusedact.ir.stage import T
 from fusedact.triton_kernels.common.binding import Tensors
-from fusedact.triton_kernels.common.graph import EpilogueGraph, Load, Product, Store, Sum, Value
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
 
 Named = dict[str, Tensor]

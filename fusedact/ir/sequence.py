@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import Activation
+from fusedact.ir.graph import EpilogueGraph, Load, Product, Store, Value
 from fusedact.ir.layout import Layout
 from fusedact.ir.stage import Stage, T
-from fusedact.triton_kernels.common.graph import EpilogueGraph, Load, Product, Store, Value
 
 PRODUCT, RESULT = "product", "result"
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import Activation
+from fusedact.ir.graph import Value
 from fusedact.ir.layout import Layout
-from fusedact.triton_kernels.common.graph import Value
 
 Operand = Tensor | None  # an argument of an op. None is one that the call does without
 Factor = Tensor | float | None  # the argument for a stage that `takes_number`

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from fusedact import compat
 from fusedact.activations import Activation, resolve
+from fusedact.ir.graph import Activated, Apply, Primitive
 from fusedact.ir.layout import Layout
 from fusedact.ir.stage import Needs, Saved, Stage, T, destination
-from fusedact.language import JitFunction, jit, tl
-from fusedact.triton_kernels.common.graph import Apply, Value
 
 LINEAR = resolve(None)
 
@@ -70,11 +69,6 @@ class Add(Stage):
         return not self.promotes
 
 
-@jit
-def _slope_gradient(dy: tl.tensor, z: tl.tensor) -> tl.tensor:
-    return tl.where(z > 0, 0.0, dy * z)
-
-
 class Activate(Stage):
     """The call's activation, whose formulas are in its definition. The operand, if there is one, is PReLU's slope.
 
@@ -97,8 +91,7 @@ class Activate(Stage):
     def forward(self, z: T, *operands: T) -> T:
         if isinstance(z, Tensor):
             return self._definition.reference(z, *operands, *self._values)
-        fast_forward, _ = self._definition.fast or (None, None)
-        return self._in_kernel(self._definition.forward, fast_forward, z, *operands)
+        return Apply(Activated(self._definition), (z, *operands), self._values)
 
     def in_place(self, z: Tensor, target: Layout | None, *operands: Tensor) -> Tensor:
         definition = self._definition
@@ -117,22 +110,18 @@ class Activate(Stage):
             point = self._point(dy, saved)
             in_place = definition.inplace_gradient if self.owns_gradient else None
             return (in_place or definition.gradient)(dy.to(point.dtype), point, *slope, *self._values)
-        _, fast_backward = definition.fast or (None, None)
-        return self._in_kernel(definition.backward, fast_backward, dy, self._point(dy, saved), *slope)
+        return Apply(Activated(definition, backward=True), (dy, self._point(dy, saved), *slope), self._values)
 
     def operand_gradient(self, dy: T, saved: Saved[T]) -> T:
         if isinstance(dy, Tensor):
             return torch.where(saved.input > 0, 0, dy * saved.input)
-        return Apply(_slope_gradient, (dy, saved.input))
+        return Apply(Primitive.SLOPE_GRADIENT, (dy, saved.input))
 
     def _point(self, dy: T, saved: Saved[T]) -> T:
         """What the derivative is computed from."""
         if self.activation.saves == "nothing":
             return dy
         return saved.input if self.activation.saves == "input" else saved.output
-
-    def _in_kernel(self, exact: JitFunction, fast: JitFunction | None, *sources: Value) -> Value:
-        return Apply(exact, sources, self._values, cheap=self._definition.cheap, fast=fast)
 
     def _by_autograd(self, dy: Tensor, z: Tensor) -> Tensor:
         """For a user's activation, differentiate its reference. Registered ops run with autograd off."""

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from fusedact.ir import PRODUCT, RESULT, Values
 from fusedact.ir.backward import MAX_LAYOUTS, GradientGraph, Named, summed, walk_back
+from fusedact.ir.graph import Load, Product, Value, pinned
 from fusedact.ir.layout import Layout
 from fusedact.ir.stage import T
 from fusedact.ops.base import Means, Problem
 from fusedact.ops.block import HIDDEN, INPUT, Block, Projection, hidden_layout
 from fusedact.ops.gating import GATE, UP
 from fusedact.ops.matmul import as_matrix, input_gradient, weight_gradient
-from fusedact.triton_kernels.common.graph import Load, Product, Value, pinned
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
 from fusedact.triton_kernels.matmul.plan import plan_matmul
 

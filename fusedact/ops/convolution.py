@@ -15,12 +15,12 @@ from fusedact.backends.vendor import mkl, onednn
 from fusedact.backends.vendor.kernels import AS_MATMUL
 from fusedact.backends.vendor.problem import Geometry, VendorProblem, channels_last_order
 from fusedact.ir.backward import MAX_LAYOUTS
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.ops.base import Forward, Means, Problem, Shape, conform
 from fusedact.ops.convolution_geometry import ConvolutionGeometry
 from fusedact.ops.layer import FactorGradients, Shaped
 from fusedact.triton_kernels.common.binding import Kernel
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.triton_kernels.common.tiling import RULES, Choice
 from fusedact.triton_kernels.convolution.dense import plan_1x1, plan_convolution

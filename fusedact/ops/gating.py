@@ -11,12 +11,12 @@ from fusedact.backends.vendor.kernels import PYTORCH_ONLY, Selectors
 from fusedact.errors import ArgumentValueError
 from fusedact.ir import RESULT, Activate, Epilogue, Operand, Scale
 from fusedact.ir.backward import EpilogueBackward
+from fusedact.ir.graph import Product
 from fusedact.ir.in_place import plan_passes
 from fusedact.ir.layout import Layout
 from fusedact.ir.sequence import forward_graph, run_stages
 from fusedact.ops.base import Backward, Forward, Means, Op, Problem, Shape, Work, conform, nbytes
 from fusedact.triton_kernels.common.binding import Binding
-from fusedact.triton_kernels.common.graph import Product
 from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
 from fusedact.triton_kernels.common.tiling import RULES, Choice

@@ -11,12 +11,12 @@ from torch import Tensor
 from fusedact.activations import Activation
 from fusedact.ir import RESULT, Activate, Add, Epilogue, Operand, Scale, Stage
 from fusedact.ir.backward import EpilogueBackward, Named
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.ir.sequence import forward_graph, run_stages
 from fusedact.ops.base import Backward, Forward, Means, Problem, Work, nbytes
 from fusedact.ops.channels import ChannelOp, must_recompute
 from fusedact.triton_kernels.common.binding import Kernel
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.triton_kernels.common.tiling import RULES, Choice
 

@@ -13,12 +13,12 @@ from fusedact.backends.vendor import onednn
 from fusedact.backends.vendor.kernels import ONEDNN
 from fusedact.backends.vendor.problem import VendorKernel, VendorProblem
 from fusedact.errors import ArgumentValueError
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.ops.base import Means, Problem, Shape
 from fusedact.ops.layer import EPILOGUE, FactorGradients, Shaped, layer_operands
 from fusedact.ops.layer_library import LibraryLayer
 from fusedact.triton_kernels.common.binding import Kernel
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.triton_kernels.common.tiling import Choice
 from fusedact.triton_kernels.matmul.plan import plan_matmul

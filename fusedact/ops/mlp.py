@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fusedact.backends.vendor.kernels import CUBLASLT, PYTORCH_ONLY, Selectors
 from fusedact.ir import LINEAR, Operand, Values
+from fusedact.ir.graph import EpilogueGraph, Product, Value
 from fusedact.ir.sequence import forward_graph
 from fusedact.ops.base import Backward, Forward, Halves, Means, Problem, picker
 from fusedact.ops.block import HIDDEN, Block, hidden_layout
 from fusedact.ops.block_backward import BlockBackward
 from fusedact.ops.gating import GATE, GATED_ACTIVATION, UP
-from fusedact.triton_kernels.common.graph import EpilogueGraph, Product, Value
 from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.triton_kernels.common.tiling import RULES, Choice, two_layer_tiling
 from fusedact.triton_kernels.matmul.plan import plan_matmul

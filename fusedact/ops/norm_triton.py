@@ -10,12 +10,11 @@ from torch import Tensor
 
 from fusedact.ir import PRODUCT, RESULT, Values
 from fusedact.ir.backward import MAX_LAYOUTS, GradientGraph, Named, walk_back
+from fusedact.ir.graph import Apply, EpilogueGraph, Load, Primitive, Product, Store, Sum, Value
 from fusedact.ir.layout import Layout
 from fusedact.ir.sequence import forward_graph
-from fusedact.language import jit, tl
 from fusedact.ops.base import Argument, Backward, Forward, Problem, picker
 from fusedact.ops.norm_base import AFFINE, MEAN, RSTD, RUNNING, Norm, input_gradient, normalize, tail
-from fusedact.triton_kernels.common.graph import Apply, EpilogueGraph, Load, Product, Store, Sum, Value
 from fusedact.triton_kernels.common.launch import KernelFailure
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
 from fusedact.triton_kernels.norm.statistics import plan_pooling, plan_statistics
@@ -27,11 +26,6 @@ _EPS = Load("eps", Layout((), (), torch.float32))  # the kernel is handed the nu
 _AVERAGE, _SLOPE = "average", "slope"
 
 
-@jit
-def _rstd(variance: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(variance + eps)
-
-
 def forward(op: Norm, problem: Problem) -> Forward:
     (input,), operands = problem.factors, op.all_aligned(problem.operands)
     statistics = op.statistics_layout(input)
@@ -41,7 +35,7 @@ def forward(op: Norm, problem: Problem) -> Forward:
         measure, description = _measured(op, problem), "moments kernel, then pointwise kernel"
     else:
         mean, variance = (Load(name, operands[name]) for name in RUNNING)
-        rstd = Apply(_rstd, (variance, _EPS))
+        rstd = Apply(Primitive.RSTD, (variance, _EPS))
         measure, description = _copied(op, problem), "pointwise kernel"
 
     stored = {name: layout for name, layout in problem.written.items() if name not in (MEAN, RSTD)}
@@ -74,7 +68,7 @@ def _copied(op: Norm, problem: Problem) -> Run:
     """MEAN and RSTD from the running statistics, if backward will need them."""
     if not problem.training:
         return lambda *arguments: ()
-    stores = [Store(Product(0), torch.float32), Store(Apply(_rstd, (Product(1), _EPS)), torch.float32)]
+    stores = [Store(Product(0), torch.float32), Store(Apply(Primitive.RSTD, (Product(1), _EPS)), torch.float32)]
     graph = EpilogueGraph(problem.written[MEAN], stores)
     kernel = plan_pointwise([op.aligned(problem.operands[name]) for name in RUNNING], graph)
     running, eps = op.picker(RUNNING), op.picker(["eps"])

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fusedact.activations import Activation
 from fusedact.ir import Activate, Add, Epilogue, Operand
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.ops.base import Means, Problem, Shape
 from fusedact.ops.layer import FactorGradients, Shaped, layer_operands
 from fusedact.ops.layer_library import LibraryLayer
 from fusedact.triton_kernels.common.binding import Kernel
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
 from fusedact.triton_kernels.common.tiling import Choice

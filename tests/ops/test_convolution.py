@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import fusedact
+from fusedact.ir.graph import EpilogueGraph, Product, Store, Sum
 from fusedact.ir.layout import Layout
-from fusedact.triton_kernels.common.graph import EpilogueGraph, Product, Store, Sum
 from fusedact.triton_kernels.convolution.depthwise import plan_depthwise
 from fusedact.triton_kernels.convolution.window import Window
 from tests.support.harness import DTYPES, random_epilogue, reference, strided

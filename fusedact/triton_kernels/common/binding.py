@@ -7,8 +7,9 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.triton_kernels.common.epilogue import Program
-from fusedact.triton_kernels.common.graph import EpilogueGraph
+from fusedact.triton_kernels.common.render import instructions, numbers
 from fusedact.triton_kernels.common.sums import is_stack, plan_sum
 from fusedact.triton_kernels.common.tile import view_of
 from fusedact.triton_kernels.common.tiling import Tiling
@@ -71,9 +72,9 @@ class Binding:
         self.sums = [plan_sum(each.target, output, dims, blocks, sample_dims) for each in epilogue.sums if blocks]
         self._by_value = {position for position, load in enumerate(epilogue.loads) if load.layout.on_host}
         self.program = Program(
-            instructions=epilogue.instructions(),
-            stored=epilogue.numbers(store.value for store in epilogue.stores),
-            returned=epilogue.numbers(epilogue.returns),
+            instructions=instructions(epilogue),
+            stored=numbers(epilogue, [store.value for store in epilogue.stores]),
+            returned=numbers(epilogue, epilogue.returns),
             output=view_of(output, row_dims, col_dims),
             operands=tuple(view_of(layout, row_dims, col_dims) for layout in epilogue.loaded),
             sums=tuple(plan.reduction for plan in self.sums),

@@ -2,7 +2,7 @@
 
 An epilogue reaches a kernel as a short list of instructions, which the compiler unrolls. They work on numbered float32
 values: first the kernel's products (two where the layer is gated), then the operands, then each instruction's result.
-graph.py writes the list on the host.
+render.py writes the list on the host.
 
 Triton 3.6 shapes this file in three ways. A tuple that holds a function can be passed but not assigned, `len` fails on
 such a tuple and on one that holds None, and a function cannot return None inside a tuple.

@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.binding import Binding
 from fusedact.triton_kernels.common.epilogue import Program, evaluate, finish, read, reduce
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Launch, cdiv
+from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.sums import summed_axis
 from fusedact.triton_kernels.common.tile import Tile, load, multiple, view_of
 from fusedact.triton_kernels.common.tiling import pointwise_tile
@@ -134,7 +135,7 @@ def plan_pointwise(inputs: Sequence[Layout], epilogue: EpilogueGraph, terms: int
         N_UNIT=math.gcd(N, 8),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        INDEX=epilogue.index_type(*inputs) if M < 2**30 else tl.int64,  # the last step may start far past M
+        INDEX=offset_type(epilogue, *inputs) if M < 2**30 else tl.int64,  # the last step may start far past M
         num_warps=4,
     )
     return binding.bind("pointwise kernel", launch)

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.binding import Binding, Kernel, Prepared
 from fusedact.triton_kernels.common.epilogue import Program, finish
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Gpu, Launch, cdiv
+from fusedact.triton_kernels.common.render import footprint, offset_type
 from fusedact.triton_kernels.common.tile import Tile, View, offsets, view_of
 from fusedact.triton_kernels.common.tiling import Choice, MatmulShape, matmul_tiling
 from fusedact.triton_kernels.convolution.window import (
@@ -147,7 +148,7 @@ def plan_convolution(
         *sizes,
         K,
         input.dtype.itemsize,
-        epilogue.footprint(*dims),
+        footprint(epilogue, *dims),
         tensor_cores=tensor_cores,
         vectorized=vectorized,
     )
@@ -171,7 +172,7 @@ def plan_convolution(
         BLOCK_C=block_c,
         BLOCK_K=tiling.k,
         PRECISION="tf32" if tf32 else "ieee",
-        INDEX=epilogue.index_type(input, weight),
+        INDEX=offset_type(epilogue, input, weight),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
     )

@@ -11,12 +11,13 @@ from functools import partial
 
 from torch import Tensor
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.binding import Binding, Kernel
 from fusedact.triton_kernels.common.epilogue import Program, finish
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Launch, cdiv
+from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.tile import Tile, multiple
 from fusedact.triton_kernels.common.tiling import STRIP, depthwise_tile
 from fusedact.triton_kernels.convolution.sequence import pick_reach, plan_sequence
@@ -194,7 +195,7 @@ def _plan(input: Layout, filters: Layout, window: Window, stencil: Stencil, epil
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         UNROLL=weight.shape[3] if len(rows) * weight.shape[3] <= 18 else 1,
-        INDEX=epilogue.index_type(input, weight),
+        INDEX=offset_type(epilogue, input, weight),
         num_warps=4,
         num_stages=1,
     )

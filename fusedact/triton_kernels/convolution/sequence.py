@@ -13,12 +13,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.binding import Binding, Kernel
 from fusedact.triton_kernels.common.epilogue import Program, finish
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Launch, cdiv, index_type
+from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.sums import plan_total
 from fusedact.triton_kernels.common.tile import Tile, View, multiple, pointers, view_of
 from fusedact.triton_kernels.common.tiling import PROGRAMS, sequence_tile
@@ -208,7 +209,7 @@ def plan_sequence(input: Layout, weight: Layout, window: Window, reach: Reach, e
         REACH=reach,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        INDEX=epilogue.index_type(input, weight),
+        INDEX=offset_type(epilogue, input, weight),
         num_warps=4,
         num_stages=1,
     )

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.binding import Binding, Kernel
 from fusedact.triton_kernels.common.epilogue import Program, evaluate, read
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Launch, cdiv, index_type
+from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.sums import plan_total
 from fusedact.triton_kernels.common.tile import Tile, View, column_slice, multiple, pointers, view_of
 from fusedact.triton_kernels.common.tiling import PROGRAMS, Slide, chunk_strips, sliding_tile
@@ -262,7 +263,7 @@ def plan_sliding(
         SAME_OPERANDS=not any(view.rows for view in binding.program.operands),
         BLOCK_M=slide.m,
         BLOCK_N=slide.n,
-        INDEX=epilogue.index_type(input, weight),
+        INDEX=offset_type(epilogue, input, weight),
         num_warps=4,
         num_stages=1,
     )

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import VECTOR_BYTES, Layout
 from fusedact.triton_kernels.common.descriptors import Geometry
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 
 
 class Sizes(NamedTuple):

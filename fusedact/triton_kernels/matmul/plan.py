@@ -10,12 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.language import tl
 from fusedact.triton_kernels.common.binding import Binding, Kernel, Tensors
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Gpu, KernelFailure, Launch, cdiv
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
+from fusedact.triton_kernels.common.render import footprint, offset_type
 from fusedact.triton_kernels.common.tile import view_of
 from fusedact.triton_kernels.common.tiling import RULES, Choice, MatmulShape, Tiling, matmul_tiling
 from fusedact.triton_kernels.matmul.matrices import Matrices, Sizes
@@ -63,7 +64,7 @@ def plan_matmul(
         N,
         K,
         itemsize=a.dtype.itemsize,
-        epilogue=epilogue.footprint(row_dims, col_dims),
+        epilogue=footprint(epilogue, row_dims, col_dims),
         products=len(bs),
         tensor_cores=a.dtype != torch.float32 or tf32,
         # TF32's tensor cores read only K-major operands from shared memory.
@@ -157,7 +158,7 @@ def _plan_pointer(
         BLOCK_K=tiling.k,
         EVEN_K=K % tiling.k == 0,
         PRECISION="tf32" if tf32 else "ieee",
-        INDEX=epilogue.index_type(*(operand.layout for operand in inputs)),
+        INDEX=offset_type(epilogue, *(operand.layout for operand in inputs)),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
     )

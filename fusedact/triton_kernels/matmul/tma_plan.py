@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.language import JitFunction
 from fusedact.triton_kernels.common.binding import Binding, Tensors
 from fusedact.triton_kernels.common.descriptors import Geometry
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Gpu, KernelFailure, Launch, cdiv
+from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.tiling import Tiling
 from fusedact.triton_kernels.matmul.matrices import Matrices, Sizes, full_operands
 from fusedact.triton_kernels.matmul.shallow import matmul_shallow
@@ -46,7 +47,7 @@ def plan_tma(inputs: list[Matrices], result: Matrices, epilogue: EpilogueGraph, 
         SLICES=tiling.slices,
         FLATTEN=len(inputs) == 2,  # with two accumulators in a flattened loop, ptxas serialises every HGMMA
         STAGGERED=tiling.kernel == "staggered",
-        INDEX=epilogue.index_type(),
+        INDEX=offset_type(epilogue),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
     )
@@ -146,7 +147,7 @@ def _plan_streaming(
         FETCHED=position,
         BLOCK_N=tiling.n,
         STAGES=tiling.stages,
-        INDEX=epilogue.index_type(),
+        INDEX=offset_type(epilogue),
         num_warps=tiling.warps,
         **constants,
     )

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
+from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.binding import Binding, Tensors
 from fusedact.triton_kernels.common.epilogue import Program, evaluate, finish, read
-from fusedact.triton_kernels.common.graph import EpilogueGraph
 from fusedact.triton_kernels.common.launch import Launch, cdiv
 from fusedact.triton_kernels.common.tile import Tile, View, pointers, view_of
 from fusedact.triton_kernels.common.tiling import Tiling, pieces

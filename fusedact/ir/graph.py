@@ -1,51 +1,47 @@
-"""An epilogue as the host describes it: expressions over a kernel's products, and which of them to store or sum."""
+"""An epilogue as every back end receives it: expressions over products, and which of them to store or sum."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
 
+from fusedact.activations import Definition
 from fusedact.ir.layout import Layout
-from fusedact.language import JitFunction, jit, tl
-from fusedact.triton_kernels.common.epilogue import Instruction
-from fusedact.triton_kernels.common.launch import index_type
-from fusedact.triton_kernels.common.tiling import Footprint
 
 
-@jit
-def _add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a + b
+class Primitive(Enum):
+    """The functions that every back end can apply, besides the activations."""
+
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    SELECT = auto()  # (a, b, condition): a where the condition is positive, and b elsewhere
+    RSTD = auto()  # (variance, eps): 1 / sqrt(variance + eps)
+    SLOPE_GRADIENT = auto()  # (dy, z): that of PReLU's slope
 
 
-@jit
-def _subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a - b
+class Activated(NamedTuple):
+    """An activation as a function: of (z), or with `backward`, of (dy, saved)."""
 
-
-@jit
-def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a * b
-
-
-@jit
-def _select(a: tl.tensor, b: tl.tensor, condition: tl.tensor) -> tl.tensor:
-    return tl.where(condition > 0, a, b)
+    definition: Definition
+    backward: bool = False
 
 
 class Value:
     """A tile of float32 inside a kernel. Arithmetic on it builds an expression, and computes nothing."""
 
     def __add__(self, other: Value) -> Value:
-        return Apply(_add, (self, other))
+        return Apply(Primitive.ADD, (self, other))
 
     def __sub__(self, other: Value) -> Value:
-        return Apply(_subtract, (self, other))
+        return Apply(Primitive.SUBTRACT, (self, other))
 
     def __mul__(self, other: Value) -> Value:
-        return Apply(_multiply, (self, other))
+        return Apply(Primitive.MULTIPLY, (self, other))
 
 
 @dataclass(frozen=True)
@@ -67,11 +63,9 @@ class Load(Value):
 class Apply(Value):
     """`function(*sources, *params)`, element by element."""
 
-    function: JitFunction
+    function: Primitive | Activated
     sources: tuple[Value, ...]
     params: tuple[float, ...] = ()
-    cheap: bool = True  # it takes a few instructions; a costly function gets smaller tiles
-    fast: JitFunction | None = None  # a cheap form of it that is accurate enough for 16-bit results
 
 
 def pinned(load: Load) -> Value:
@@ -80,7 +74,7 @@ def pinned(load: Load) -> Value:
     Without it, the compiler evaluates an activation of that tile twice, in two layouts, and spills. The select always
     takes the load, which the compiler cannot know.
     """
-    return Apply(_select, (Product(), load), params=(0.0,))
+    return Apply(Primitive.SELECT, (Product(), load), params=(0.0,))
 
 
 class Store(NamedTuple):
@@ -113,9 +107,9 @@ class EpilogueGraph:
         # The first store is the main result. The others are computed before it, which frees their registers sooner.
         used = _in_order([*(store.value for store in reversed(stores)), *self.returns])
         self.loads = [value for value in used if isinstance(value, Load)]
-        self._applied = [value for value in used if isinstance(value, Apply)]
+        self.applied = [value for value in used if isinstance(value, Apply)]
         products = 1 + max((value.index for value in used if isinstance(value, Product)), default=0)
-        self._numbered = [*map(Product, range(products)), *self.loads, *self._applied]
+        self.values = [*map(Product, range(products)), *self.loads, *self.applied]
 
     @staticmethod
     def plain(output: Layout) -> EpilogueGraph:
@@ -127,21 +121,6 @@ class EpilogueGraph:
         """The names of the loads."""
         return [load.name for load in self.loads]
 
-    def numbers(self, values: Iterable[Value]) -> tuple[tl.constexpr, ...]:
-        """How the kernel refers to these values."""
-        return tuple(tl.constexpr(self._numbered.index(value)) for value in values)
-
-    def instructions(self) -> tuple[Instruction, ...]:
-        return tuple(
-            Instruction(
-                value.fast if self._is_fast(value) else value.function, self.numbers(value.sources), value.params
-            )
-            for value in self._applied
-        )
-
-    def _is_fast(self, value: Apply) -> bool:
-        return value.fast is not None and self.output.dtype != torch.float32
-
     @property
     def loaded(self) -> list[Layout]:
         """The loads' layouts, each with the output's shape."""
@@ -152,19 +131,6 @@ class EpilogueGraph:
         """The layouts of the output, the loads and the sums, each with the output's shape."""
         sums = [each.target.like() for each in self.sums]
         return [*(layout.expand(self.output.shape) for layout in (self.output, *sums)), *self.loaded]
-
-    def footprint(self, row_dims: Sequence[int], col_dims: Sequence[int]) -> Footprint:
-        # Tiles that cannot be read as whole rows change layout through shared memory after they are widened.
-        full = [
-            layout.dtype.itemsize if layout.axes(col_dims)[0][1] == 1 and layout.vectorizes else 4
-            for layout in self.loaded
-            if layout.axes(row_dims) and layout.axes(col_dims)
-        ]
-        stored = sum(dtype.itemsize for dtype in {store.dtype for store in self.stores})
-        return Footprint(stored, sum(full), all(value.cheap or self._is_fast(value) for value in self._applied))
-
-    def index_type(self, *inputs: Layout) -> tl.dtype:
-        return index_type(*(layout.span for layout in (self.output, *self.loaded, *inputs)))
 
 
 def _in_order(roots: Iterable[Value]) -> list[Value]:
