@@ -19,10 +19,10 @@ from fusedact.rewrite.freeze.kernels import Kernel, fused_op, packed_kernel
 from fusedact.rewrite.freeze.snapshot import Snapshot
 from fusedact.rewrite.freeze.watch import Watch
 from fusedact.rewrite.patterns.chains import Chain
-from fusedact.rewrite.patterns.layers import Layer
+from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.nodes import is_weight, users
 from fusedact.rewrite.patterns.parts import Operands
-from fusedact.rewrite.patterns.step import Values, compute_dtype
+from fusedact.rewrite.patterns.step import Attempt, StepValues, compute_dtype
 from fusedact.rewrite.patterns.steps import LayerStep, Step, step_for
 
 MAX_LAYOUTS = 256  # for which a step or a run remembers its kernels
@@ -104,13 +104,10 @@ class FrozenStep(LayerStep):
         scales = [value for name, value in named if name in ("scale", "output_scale") and isinstance(value, Node)]
         self.is_per_image = bool(self.geometry) and not scales and "permute" not in self._stages
 
-    def _is_tiny(self, values: Values) -> bool:
-        return False  # a folded norm saves a call at any size
+    def worthwhile(self, values: StepValues) -> list[Attempt]:
+        return self._attempts  # a folded norm saves a call at any size
 
-    def _too_small_to_fold(self, input: object, weight: Tensor) -> bool:
-        return False
-
-    def apply(self, operands: Operands, values: Values) -> Tensor:
+    def apply(self, operands: Operands, values: StepValues) -> Tensor:
         if must_skip_snapshots():
             return self.call(operands)
         if is_grad_enabled():
@@ -136,7 +133,7 @@ class FrozenStep(LayerStep):
         kernels[key] = kernel._replace(is_whole_step=is_finished and len(variables) == len(self.variables))
         return output
 
-    def shortcut(self, values: Values) -> Shortcut | None:
+    def shortcut(self, values: StepValues) -> Shortcut | None:
         """For the call that has just been made with these values, if one kernel did all of its work."""
         state = self._state
         kernel = state and state.kernels.get(_key([values[at] for at in self.variables]))
@@ -150,7 +147,7 @@ class FrozenStep(LayerStep):
             log(Call(self.op, resolve(self.activation).name, "library", "oneDNN, with a packed weight", None))
         return kernel.run(*variables.values())
 
-    def _current(self, operands: Operands, values: Values) -> _State:
+    def _current(self, operands: Operands, values: StepValues) -> _State:
         held, state = [values[at] for at in self.held], self._state
         if state is None or not state.snapshot.watch.is_current(held):
             self._state = state = None  # so that the old copies are freed before the new ones are made
@@ -192,5 +189,7 @@ def _spent_addend(chain: Chain, owners: dict[Node, Chain]) -> str | None:
         return None
     # A layer keeps no view of its input. One that starts a chain reads it only where that chain ends.
     readers = [user for user in users(addend) if user not in part.nodes]
-    done = all(Layer.at(user) and (owners[user].output if user in owners else user) < chain.output for user in readers)
+    done = all(
+        LayerNode.at(user) and (owners[user].output if user in owners else user) < chain.output for user in readers
+    )
     return part.stage if done and owners[addend].op in _OVERWRITING else None

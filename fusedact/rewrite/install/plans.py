@@ -23,7 +23,7 @@ from fusedact.rewrite.capture.tracer import Guess, KeepClosed, Trace, Tracer
 from fusedact.rewrite.freeze.frozen import frozen_steps
 from fusedact.rewrite.freeze.runs import join_runs
 from fusedact.rewrite.patterns.chains import Chain
-from fusedact.rewrite.patterns.layers import Layer
+from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.matcher import match
 from fusedact.rewrite.patterns.nodes import between, users
 from fusedact.rewrite.patterns.simplify import simplify
@@ -149,7 +149,7 @@ def _blocked(trace: Trace) -> dict[str, str]:
     for node in trace.nodes:
         if node.meta.get("layer") and node.meta["refusal"].cause not in (Cause.EXCLUDED, Cause.SIZE):
             found[node.meta["child"]] = str(node.meta["refusal"])
-        elif (layer := Layer.at(node)) is not None:
+        elif (layer := LayerNode.at(node)) is not None:
             for user in users(node):
                 if (refusal := user.meta.get("refusal")) and refusal.cause in HINDRANCES and not user.meta["layer"]:
                     found[layer.path] = f"{user.meta['child']}, which follows it, {refusal.what}"

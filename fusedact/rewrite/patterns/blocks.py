@@ -10,9 +10,9 @@ from torch.fx.node import Argument
 from fusedact.rewrite.capture.graph import unpack
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.chains import Chain
-from fusedact.rewrite.patterns.layers import Layer
+from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.nodes import only_user, operation, users
-from fusedact.rewrite.patterns.rules import Activate
+from fusedact.rewrite.patterns.rules import ActivationPart
 from fusedact.rewrite.patterns.spelling import spellings
 
 _SPLITS = ("chunk", "split", "tensor_split")
@@ -32,7 +32,7 @@ def _source(node: Argument) -> Argument:
         node = node.args[0]
     if not isinstance(node, Node):
         return None
-    if layer := Layer.at(node):
+    if layer := LayerNode.at(node):
         return layer.input if layer.op == "linear" else None
     if node.meta.get("layer"):  # a child that we cannot see into, such as a quantised layer
         return node.args[1] if len(node.args) == 2 else None
@@ -59,15 +59,15 @@ def gate_at(gate: Node) -> Chain | None:
         nodes = (*spelling.nodes, product)
         written = [node.args[0] for node in nodes if mutates(node)]
         # A half is a view, and an opaque layer or its hook may have kept what it returned.
-        if up in written or (gate in written and Layer.at(gate) is None):
+        if up in written or (gate in written and LayerNode.at(gate) is None):
             continue
-        chain = Chain("gated_activation", nodes, {"input": gate, "up": up}, middle=Activate(spelling))
+        chain = Chain("gated_activation", nodes, {"input": gate, "up": up}, middle=ActivationPart(spelling))
         if set(users(gate)) <= set(nodes) and not chain.obstacle():
             return chain
     return None
 
 
-def block(op: str, first: Chain, middle: Activate, firsts: Sequence[Chain], last: Chain) -> Chain | None:
+def block(op: str, first: Chain, middle: ActivationPart, firsts: Sequence[Chain], last: Chain) -> Chain | None:
     """The layers of `firsts`, whose result is that of `first`, and `last` with as many stages as a block can take."""
     if last.op != "linear" or last.input is not first.output or middle.activation.name == "prelu":
         return None

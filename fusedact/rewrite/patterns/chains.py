@@ -11,11 +11,11 @@ from torch.fx.node import Argument
 
 from fusedact.activations import Activation
 from fusedact.rewrite.capture.operations import mutates
-from fusedact.rewrite.patterns.layers import Layer, path_of
-from fusedact.rewrite.patterns.misses import Cause, Miss
+from fusedact.rewrite.patterns.layers import LayerNode, path_of
+from fusedact.rewrite.patterns.misses import Miss, MissKind
 from fusedact.rewrite.patterns.nodes import between, is_pure, reads, reads_no_values, updates_state, users
 from fusedact.rewrite.patterns.parts import Part
-from fusedact.rewrite.patterns.rules import Activate
+from fusedact.rewrite.patterns.rules import ActivationPart
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Chain:
     head: tuple[Node, ...]  # in the graph's order
     operands: Mapping[str, Argument]  # the head's, by name
     parts: tuple[Part, ...] = ()
-    layers: tuple[Layer, ...] = ()
-    middle: Activate | None = None  # the activation inside a block or a gated_activation
+    layers: tuple[LayerNode, ...] = ()
+    middle: ActivationPart | None = None  # the activation inside a block or a gated_activation
     next_layer: Node | None = None  # the convolution whose weight a GroupNorm looks at
 
     @cached_property
@@ -51,7 +51,7 @@ class Chain:
 
     @property
     def activation(self) -> Activation | None:
-        return next((part.activation for part in (self.middle, *self.parts) if isinstance(part, Activate)), None)
+        return next((part.activation for part in (self.middle, *self.parts) if isinstance(part, ActivationPart)), None)
 
     @property
     def arguments(self) -> list[tuple[str, Argument]]:
@@ -140,12 +140,14 @@ class Chain:
     def _obstacles(self) -> Iterator[Miss]:
         inside = {*self.nodes, *self.halves}
         for node in self.nodes[:-1]:
-            yield from (Miss(Cause.READ_ELSEWHERE, user) for user in users(node) if user not in inside)
+            yield from (Miss(MissKind.READ_ELSEWHERE, user) for user in users(node) if user not in inside)
         for _, operand in self.arguments:
             if isinstance(operand, Node) and operand in self.nodes:
-                yield Miss(Cause.OPERAND_INSIDE, operand)
+                yield Miss(MissKind.OPERAND_INSIDE, operand)
         crossed = [node for node in between(self.nodes[0], self.output) if node not in inside]
-        yield from (Miss(Cause.SIDE_EFFECT, node) for node in crossed if not is_pure(node))
+        yield from (Miss(MissKind.SIDE_EFFECT, node) for node in crossed if not is_pure(node))
         if updates_state(self.nodes[0]):
-            yield from (Miss(Cause.STATISTICS_READ, node) for node in crossed if not reads_no_values(node))
-        yield from (Miss(Cause.SHAPE_READ, user) for node, user in self.readers() if not self._can_answer(node, user))
+            yield from (Miss(MissKind.STATISTICS_READ, node) for node in crossed if not reads_no_values(node))
+        yield from (
+            Miss(MissKind.SHAPE_READ, user) for node, user in self.readers() if not self._can_answer(node, user)
+        )

@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.node import Argument, map_arg
 
 from fusedact.ops.convolution import TORCH_CONVOLUTIONS
-from fusedact.ops.layer import Layer as LayerOp
+from fusedact.ops.layer import Layer
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
 from fusedact.rewrite.capture.operations import arguments, mutates
 from fusedact.rewrite.patterns.nodes import is_weight, norm_arguments, operation, transposed
@@ -16,7 +16,7 @@ from fusedact.rewrite.patterns.simplify import transposed_linear
 
 
 @dataclass
-class Layer:
+class LayerNode:
     """A linear layer or convolution, or a product with a weight."""
 
     node: Node
@@ -28,11 +28,11 @@ class Layer:
     transposed: bool = False  # a linear layer whose weight is (in, out)
 
     @staticmethod
-    def at(node: Node) -> Layer | None:
+    def at(node: Node) -> LayerNode | None:
         name = operation(node)
         if node.target is transposed_linear:
             input, weight, bias = node.args
-            return Layer(node, "linear", input, weight, bias, transposed=True)
+            return LayerNode(node, "linear", input, weight, bias, transposed=True)
         if name == "linear" or name in TORCH_CONVOLUTIONS:
             defaults = {} if name == "linear" else TORCH_CONVOLUTIONS[name].defaults
             given = arguments(node, ("input", "weight", "bias", *defaults))
@@ -40,15 +40,15 @@ class Layer:
             computed: list[Node] = []
             map_arg(geometry, computed.append)
             if not computed and "out" not in given:
-                return Layer(node, name, given["input"], given["weight"], given.get("bias"), geometry)
+                return LayerNode(node, name, given["input"], given["weight"], given.get("bias"), geometry)
         elif name in ("addmm", "matmul") and not node.kwargs and not mutates(node):
             *_, input, weight = node.args
             if name == "addmm" and len(node.args) == 3 and is_weight(transposed(weight) or weight):
-                return Layer(node, "linear", input, weight, node.args[0], transposed=True)
+                return LayerNode(node, "linear", input, weight, node.args[0], transposed=True)
             if name == "matmul" and is_weight(transposed(weight)):  # Falcon's `x @ self.weight.T`
-                return Layer(node, "linear", input, weight, transposed=True)
+                return LayerNode(node, "linear", input, weight, transposed=True)
             if name == "matmul" and is_weight(weight):
-                return Layer(node, "matmul", input, weight)
+                return LayerNode(node, "matmul", input, weight)
         return None
 
     @property
@@ -57,8 +57,8 @@ class Layer:
         return _path(self.node, transposed(self.weight) or self.weight)
 
 
-def fused_layer(op: str, geometry: tuple[Argument, ...]) -> LayerOp:
-    """The op for a `Layer`, or an ArgumentError for a geometry that PyTorch refuses."""
+def fused_layer(op: str, geometry: tuple[Argument, ...]) -> Layer:
+    """The op for a `LayerNode`, or an ArgumentError for a geometry that PyTorch refuses."""
     if op in TORCH_CONVOLUTIONS:
         return TORCH_CONVOLUTIONS[op].of_pytorch(*geometry)
     return MATMUL if op == "matmul" else LINEAR_OP
@@ -66,7 +66,7 @@ def fused_layer(op: str, geometry: tuple[Argument, ...]) -> LayerOp:
 
 def path_of(node: Node) -> str:
     """The name, under the traced module, of the layer, norm or child that this node runs."""
-    if layer := Layer.at(node):
+    if layer := LayerNode.at(node):
         return layer.path
     return node.meta.get("child") or _path(node, norm_arguments(node).get("weight"))
 

@@ -10,10 +10,10 @@ from torch.fx import Graph, Node
 
 from fusedact.rewrite.patterns.blocks import block, gate_at
 from fusedact.rewrite.patterns.chains import Chain
-from fusedact.rewrite.patterns.layers import Layer
-from fusedact.rewrite.patterns.misses import Cause, Miss
+from fusedact.rewrite.patterns.layers import LayerNode
+from fusedact.rewrite.patterns.misses import Miss, MissKind
 from fusedact.rewrite.patterns.nodes import (
-    NORMS,
+    FUSED_NORMS,
     between,
     is_pure,
     is_weight,
@@ -25,7 +25,7 @@ from fusedact.rewrite.patterns.nodes import (
 from fusedact.rewrite.patterns.norm import arithmetic_batch_norm
 from fusedact.rewrite.patterns.parts import Part
 from fusedact.rewrite.patterns.rms_norm import rms_norm_at
-from fusedact.rewrite.patterns.rules import RULES, Activate
+from fusedact.rewrite.patterns.rules import PART_ORDER, ActivationPart
 
 Rules = Sequence[type[Part]]
 
@@ -58,11 +58,11 @@ def match(graph: Graph, mlps: bool = True, rms_norms: bool = True) -> tuple[list
 
 
 def _head_at(node: Node) -> Chain | None:
-    if layer := Layer.at(node):
+    if layer := LayerNode.at(node):
         operands = {"input": layer.input, "weight": layer.weight, "bias": layer.bias}
         return Chain(layer.op, (node,), operands, layers=(layer,))
     name, given = operation(node), norm_arguments(node)
-    if name not in NORMS or node.target is arithmetic_batch_norm or _why_unfusable(node):
+    if name not in FUSED_NORMS or node.target is arithmetic_batch_norm or _why_unfusable(node):
         return None
     return Chain(name, (node,), {operand: given[operand] for operand in _NORM_OPERANDS[name]})
 
@@ -70,7 +70,7 @@ def _head_at(node: Node) -> Chain | None:
 def _with_next_weight(chain: Chain) -> Chain:
     """Hand a GroupNorm the weight of a convolution that alone reads its result. See `GroupNormStep` for why."""
     user = only_user(chain.output) if chain.op == "group_norm" else None
-    layer = user and Layer.at(user)
+    layer = user and LayerNode.at(user)
     if not (layer and layer.geometry and is_weight(layer.weight)):
         return chain
     if not all(map(is_pure, between(chain.output, layer.node))):  # the weight will be fetched earlier
@@ -78,20 +78,20 @@ def _with_next_weight(chain: Chain) -> Chain:
     return replace(chain, operands={**chain.operands, "next_weight": layer.weight}, next_layer=layer.node)
 
 
-def _why_unfusable(node: Node) -> Cause | None:
+def _why_unfusable(node: Node) -> MissKind | None:
     if issubclass(node.meta.get("module", object), nn.SyncBatchNorm):  # in eval mode it is traced as any BatchNorm
-        return Cause.SYNC_BATCH_NORM
+        return MissKind.SYNC_BATCH_NORM
     given = norm_arguments(node)
     if operation(node) == "instance_norm" and (given["running_mean"] is not None or given["training"] is not True):
-        return Cause.TRACKED_INSTANCE_NORM
+        return MissKind.TRACKED_INSTANCE_NORM
     return None
 
 
 def _unfusable_norms(graph: Graph) -> Iterator[tuple[Node, Miss]]:
     """Each norm that no op can stand for, under the layer before it if there is one."""
     for node in graph.nodes:
-        if cause := _why_unfusable(node):
-            yield next(filter(Layer.at, node.all_input_nodes), node), Miss(cause, node)
+        if kind := _why_unfusable(node):
+            yield next(filter(LayerNode.at, node.all_input_nodes), node), Miss(kind, node)
 
 
 class _Matcher:
@@ -111,7 +111,7 @@ class _Matcher:
         first = chain.nodes[0]
         if first in self.taken and first not in self.chains:
             return
-        rules = [rule for rule in RULES if chain.layers or rule.stage not in _LAYERS_ONLY]
+        rules = [rule for rule in PART_ORDER if chain.layers or rule.stage not in _LAYERS_ONLY]
         if to_activation or chain.activation:
             rules = [rule for rule in rules if rule.ends_chain != to_activation]
         found = list(self._extensions(chain, rules))
@@ -140,7 +140,7 @@ class _Matcher:
                     else:
                         yield from self._extensions(longer, rules[rules.index(rule) + 1 :])
 
-    def _block(self, op: str, first: Chain, middle: Activate, layers: list[Chain]) -> Chain | None:
+    def _block(self, op: str, first: Chain, middle: ActivationPart, layers: list[Chain]) -> Chain | None:
         """The block of these first layers, and of a linear layer that alone reads the result of `first`."""
         user = only_user(first.output)
         last = self.chains.get(user) if user else None
@@ -156,7 +156,7 @@ class _Matcher:
         if first.op != "linear" or len(first.parts) != 1:
             return None
         (middle,) = first.parts
-        return self._block("mlp", first, middle, [first]) if isinstance(middle, Activate) else None
+        return self._block("mlp", first, middle, [first]) if isinstance(middle, ActivationPart) else None
 
     def gated_mlp(self, gate: Chain) -> Chain | None:
         layers = [self.chains[node] for node in gate.halves if node in self.chains]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 
-class Cause(Enum):
+class MissKind(Enum):
     """Code compares the members. Each has the two sentences that reports print: what is wrong, and what to do."""
 
     READ_ELSEWHERE = (
@@ -38,5 +38,5 @@ class Cause(Enum):
 
 
 class Miss(NamedTuple):
-    cause: Cause
+    kind: MissKind
     node: Node  # what broke the chain

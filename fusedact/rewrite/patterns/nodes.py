@@ -12,7 +12,7 @@ from torch.fx.node import Argument
 from fusedact.rewrite.capture.operations import CASTS, arguments, family_name, mutates
 from fusedact.rewrite.patterns.norm import arithmetic_batch_norm
 
-NORMS = ("batch_norm", "group_norm", "instance_norm")
+FUSED_NORMS = ("batch_norm", "group_norm", "instance_norm")
 
 _MAX_STEPS = 12  # that a search follows through the graph
 _FACTORIES = {"empty", "ones", "zeros", "rand", "new_empty", "new_ones", "new_zeros"}
@@ -74,7 +74,7 @@ def updates_state(node: Node) -> bool:
 
 def norm_arguments(node: Node) -> dict[str, Any]:
     """A norm's arguments under the names of `F.batch_norm` and `F.group_norm`. Empty for any other node."""
-    if (name := operation(node)) not in NORMS:
+    if (name := operation(node)) not in FUSED_NORMS:
         return {}
     if name == "group_norm":
         defaults = {"input": None, "num_groups": None, "weight": None, "bias": None, "eps": 1e-5}

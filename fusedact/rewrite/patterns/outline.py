@@ -15,7 +15,7 @@ from fusedact.rewrite.capture.codegen import compile_nodes
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.layers import fused_layer
 from fusedact.rewrite.patterns.parts import is_dense
-from fusedact.rewrite.patterns.step import PLAIN, Step, Values, compute_dtype, parts_with_positions
+from fusedact.rewrite.patterns.step import PLAIN, Step, StepValues, compute_dtype, parts_with_positions
 
 
 class Outline:
@@ -37,7 +37,7 @@ class Outline:
                     return outline
         return self._original(values)  # the value itself, or PyTorch's own error
 
-    def _outline(self, values: Values) -> Tensor | None:
+    def _outline(self, values: StepValues) -> Tensor | None:
         input, weight = values[self._input], values[self._weight]
         if not (is_dense(input) and is_dense(weight) and input.is_floating_point()):
             return None

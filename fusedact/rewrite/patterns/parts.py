@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from fusedact.ops.layer import Layer as LayerOp
+from fusedact.ops.layer import Layer
 from fusedact.rewrite.patterns.misses import Miss
 
 Operands = dict[str, Any]  # a fused op's arguments by name: tensors, numbers, the activation and a norm's statistics
@@ -32,7 +32,7 @@ class Draft:
     fused_dtype: torch.dtype  # of the running value in the fused op. The two must agree in the end
     rank: int
     channels_first: bool = False  # the op takes a 1-D operand as per channel
-    layer: LayerOp | None = None
+    layer: Layer | None = None
     axes: Sequence[int] | None = None  # how the original code has permuted the running value
 
     def channels(self) -> int | None:

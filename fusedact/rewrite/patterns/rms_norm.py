@@ -10,8 +10,8 @@ from torch.fx.node import Argument
 
 from fusedact.ir import LINEAR
 from fusedact.ops.base import FUSED_DTYPES
+from fusedact.policy.chains import lacks_rms_norm_kernel
 from fusedact.policy.decision import refuse
-from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.routing import autocast_dtype, is_plain
 from fusedact.rewrite.capture.operations import arguments, mutates
@@ -94,7 +94,7 @@ class RMSNormStep(Step):
             return None
         if (dtype := _result_dtype(operands)) is None:
             return None
-        refusal = refuse(0, LINEAR) or _slower_because(input)
+        refusal = refuse(0, LINEAR) or lacks_rms_norm_kernel(input)
         if STATE.logs:
             route = "unfused" if refusal else "library"
             log(Call(self.op, LINEAR.name, route, refusal or "torch.nn.functional.rms_norm", None))
@@ -128,10 +128,3 @@ def _result_dtype(operands: Operands) -> torch.dtype | None:
                 return None
             dtype = torch.float32 if name == "weight" and given != dtype else given
     return dtype
-
-
-def _slower_because(input: Tensor) -> str | None:
-    """Elsewhere than on a GPU, `F.rms_norm` is the same arithmetic. In float32 it still saves Python's calls."""
-    if input.is_cuda or input.device.type in STAND_INS or STATE.route != "auto" or input.dtype == torch.float32:
-        return None
-    return f"PyTorch has no single kernel for rms_norm on {input.device.type} tensors"

@@ -13,10 +13,10 @@ from torch.fx import Node
 from torch.fx.node import Argument
 
 from fusedact.rewrite.capture.operations import mutates
-from fusedact.rewrite.patterns.layers import Layer
-from fusedact.rewrite.patterns.misses import Cause, Miss
+from fusedact.rewrite.patterns.layers import LayerNode
+from fusedact.rewrite.patterns.misses import Miss, MissKind
 from fusedact.rewrite.patterns.nodes import (
-    NORMS,
+    FUSED_NORMS,
     is_number,
     is_upstream,
     norm_arguments,
@@ -32,7 +32,7 @@ from fusedact.rewrite.patterns.spelling import Spelling, spellings
 _WIDENED_BY_CUDA_AUTOCAST = {"pow", "square", "softplus"}
 
 
-class FoldedNorm(Part):
+class FoldedNormPart(Part):
     """BatchNorm with fixed statistics, which becomes the layer's scale and bias."""
 
     stage = "norm"
@@ -59,13 +59,13 @@ class FoldedNorm(Part):
         return statistics.running_mean.shape == shape
 
 
-class OutputNorm(FoldedNorm):
+class OutputNormPart(FoldedNormPart):
     """The same after the activation, where it becomes `output_scale` and `output_residual`."""
 
     stage, follows, ends_chain = "output_norm", "activation", True
 
 
-class _Binary(Part):
+class _BinaryPart(Part):
     """Arithmetic between the running value and one operand."""
 
     keeps_shape = False
@@ -108,7 +108,7 @@ def _applied(z: Node, *names: str) -> Iterator[tuple[Node, Argument]]:
         yield from ((node, operand) for operand in node.args if operand is not z)
 
 
-class Scale(_Binary):
+class ScalePart(_BinaryPart):
     """A multiplication by a number or a tensor, or a division by a number."""
 
     stage = "scale"
@@ -140,11 +140,11 @@ class Scale(_Binary):
         return draft.dtype.is_floating_point
 
 
-class OutputScale(Scale):
+class OutputScalePart(ScalePart):
     stage, needs, ends_chain = "output_scale", (), True
 
 
-class Residual(_Binary):
+class ResidualPart(_BinaryPart):
     """A sum with another tensor."""
 
     stage = "residual"
@@ -154,7 +154,7 @@ class Residual(_Binary):
         for node, addend in _applied(z, "add"):
             if isinstance(addend, Node):
                 shared = mutates(node) and node.args[0] is addend and not _is_private(addend)
-                yield Miss(Cause.SHARED_SUM, node) if shared else cls(node, addend)
+                yield Miss(MissKind.SHARED_SUM, node) if shared else cls(node, addend)
 
     def bind(self, draft: Draft, *values: Any) -> bool:
         residual = draft.operands[self.stage] = draft.aligned(*values)
@@ -176,14 +176,14 @@ def _is_row_major(tensor: Tensor) -> bool:
 
 def _is_private(node: Node) -> bool:
     """Whether the node makes a new tensor that only one other node sees."""
-    return only_user(node) is not None and (Layer.at(node) is not None or operation(node) in NORMS)
+    return only_user(node) is not None and (LayerNode.at(node) is not None or operation(node) in FUSED_NORMS)
 
 
-class OutputResidual(Residual):
+class OutputResidualPart(ResidualPart):
     stage, ends_chain = "output_residual", True
 
 
-class Activate(Part):
+class ActivationPart(Part):
     """An activation, as one call or as arithmetic."""
 
     stage = "activation"
@@ -200,7 +200,7 @@ class Activate(Part):
     @classmethod
     def find(cls, z: Node) -> Iterator[Part | Miss]:
         yield from map(cls, spellings(z))
-        yield from (Miss(Cause.CLAMP, user) for user in users(z) if operation(user) == "clamp")
+        yield from (Miss(MissKind.CLAMP, user) for user in users(z) if operation(user) == "clamp")
 
     def bind(self, draft: Draft, *values: Any) -> bool:
         draft.operands["activation"] = self.activation
@@ -216,7 +216,7 @@ class Activate(Part):
         return slope.numel() == 1 or (draft.channels_first if draft.layer is None else draft.channels() is not None)
 
 
-class Permute(Part):
+class PermutePart(Part):
     """A change of the axes' order, as between ConvNeXt's MLP and its layer scale. Later operands are permuted back."""
 
     stage, needs, ends_chain = "permute", ("output_scale", "output_residual"), True
@@ -248,16 +248,16 @@ class Permute(Part):
 
 
 # A chain takes any of these, in this order. A rule that is listed again can apply again: layer scale, then drop-path.
-RULES: tuple[type[Part], ...] = (
-    FoldedNorm,
-    Scale,
-    Residual,
-    Activate,
-    OutputScale,
-    Permute,
-    OutputScale,
-    OutputScale,
-    OutputScale,
-    OutputResidual,
-    OutputNorm,
+PART_ORDER: tuple[type[Part], ...] = (
+    FoldedNormPart,
+    ScalePart,
+    ResidualPart,
+    ActivationPart,
+    OutputScalePart,
+    PermutePart,
+    OutputScalePart,
+    OutputScalePart,
+    OutputScalePart,
+    OutputResidualPart,
+    OutputNormPart,
 )

@@ -18,17 +18,17 @@ from torch.fx.node import Argument
 from fusedact import compat
 from fusedact.activations import resolve
 from fusedact.errors import ArgumentError
-from fusedact.policy.device import STAND_INS
+from fusedact.policy.chains import POINTWISE_COST, too_small_to_fuse
 from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.routing import PLAIN_TYPES, autocast_dtype
 from fusedact.rewrite.capture.codegen import compile_nodes
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.chains import Chain
-from fusedact.rewrite.patterns.layers import Layer
+from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.nodes import users
 from fusedact.rewrite.patterns.parts import Draft, Operands, Part, is_dense
 
-Values = Sequence[Any]  # those of `Step.arguments`, in one call
+StepValues = Sequence[Any]  # those of `Step.arguments`, in one call
 
 # A DTensor or a quantised weight must see the calls that its author expects.
 PLAIN = frozenset([Tensor, nn.Parameter, type(None), bool, float, int, torch.dtype, *compat.TRACING_TYPES])
@@ -36,9 +36,6 @@ PLAIN = frozenset([Tensor, nn.Parameter, type(None), bool, float, int, torch.dty
 # PyTorch's own backward of these reads their output, so no working model edits it.
 _READ_OUTPUT = {"relu", "sigmoid", "tanh", "exp", "expm1", "sqrt", "rsqrt", "reciprocal", "tan"}
 _READ_OUTPUT_IN_PLACE = {"leaky_relu", "elu", "selu"}
-
-_SMALLEST_WORK = 2**17  # multiply-adds. A CPU core does as many in the time of a step's checks
-_POINTWISE_COST = 16  # of one element of a norm or a gate, in multiply-adds
 
 observer: ContextVar[Callable[[Step, Callable[[], Tensor]], Tensor] | None] = ContextVar("observer", default=None)
 
@@ -64,7 +61,7 @@ class Attempt(NamedTuple):
     finishing: list[tuple[Part, slice]]
     operands: slice  # the values that go to the fused op
     copies: bool
-    rest: Callable[[Values], Tensor] | None
+    rest: Callable[[StepValues], Tensor] | None
 
 
 class Step(ABC):
@@ -98,7 +95,7 @@ class Step(ABC):
     def call(self, operands: Operands) -> Tensor:
         """Run the fused op. It raises an ArgumentError, and does nothing else, for operands that it does not take."""
 
-    def apply(self, operands: Operands, values: Values) -> Tensor:
+    def apply(self, operands: Operands, values: StepValues) -> Tensor:
         """`call`, where every stage of the chain is among the operands. A frozen step overrides this."""
         return self.call(operands)
 
@@ -115,28 +112,28 @@ class Step(ABC):
         name = chain.activation.name
         if name in _READ_OUTPUT or (name in _READ_OUTPUT_IN_PLACE and mutates(chain.output)):
             return False
-        return not all(map(Layer.at, users(chain.output)))
+        return not all(map(LayerNode.at, users(chain.output)))
+
+    def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
+        """The attempts that the policy expects to be faster than the original nodes, the best first."""
+        input, weight = values[:2]
+        is_product = self._has_layers and type(weight) in PLAIN_TYPES and weight.ndim
+        reason = too_small_to_fuse(input, weight.shape[0] if is_product else POINTWISE_COST)
+        return self.decline(reason) if reason else self._attempts
+
+    def decline(self, reason: str) -> Sequence[Attempt]:
+        """No attempts. No op will see this call, so `record` learns of it here."""
+        if STATE.logs:
+            log(Call(self.op, resolve(self.activation).name, "unfused", reason, None))
+        return ()
 
     def __call__(self, *values: Any) -> Tensor:
         if (observe := observer.get()) is not None:
-            return observe(self, lambda: self._original(values) if self._is_tiny(values) else self._run(values))
-        return self._original(values) if self._is_tiny(values) else self._run(values)
+            return observe(self, lambda: self._run(values))
+        return self._run(values)
 
-    def _is_tiny(self, values: Values) -> bool:
-        """Whether a CPU runs the original nodes in less time than our checks would take."""
-        input, weight = values[:2]
-        if type(input) is not Tensor or not input.is_cpu or STATE.route != "auto" or STAND_INS or input.is_nested:
-            return False
-        is_product = self._has_layers and type(weight) in PLAIN_TYPES and weight.ndim
-        if input.numel() * (weight.shape[0] if is_product else _POINTWISE_COST) >= _SMALLEST_WORK:
-            return False
-        if STATE.logs:
-            reason = "on so small an input, PyTorch's own ops take less time than choosing a kernel"
-            log(Call(self.op, resolve(self.activation).name, "unfused", reason, None))
-        return True
-
-    def _run(self, values: Values, attempts: Sequence[Attempt] | None = None) -> Tensor:
-        for attempt in self._attempts if attempts is None else attempts:
+    def _run(self, values: StepValues) -> Tensor:
+        for attempt in self.worthwhile(values):
             try:
                 output = self._fuse(attempt, values)
             except ArgumentError:  # as for a residual that enlarges the output
@@ -150,7 +147,7 @@ class Step(ABC):
             return output if attempt.rest is None else attempt.rest((output, *values))
         return self._original(values)
 
-    def _fuse(self, attempt: Attempt, values: Values) -> Tensor | None:
+    def _fuse(self, attempt: Attempt, values: StepValues) -> Tensor | None:
         operands = dict(zip(self._head, values))
         if not PLAIN.issuperset(map(type, values[attempt.operands])):
             return None

@@ -5,20 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeGuard, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from fusedact import functional
-from fusedact.activations import resolve
 from fusedact.dispatch import dispatch
 from fusedact.errors import ArgumentError
 from fusedact.ops.convolution import Convolution
-from fusedact.ops.layer import Layer as LayerOp
-from fusedact.policy.device import STAND_INS
-from fusedact.policy.options import STATE, Call, log
+from fusedact.ops.layer import Layer
+from fusedact.policy.chains import already_in_place, too_small_to_fold
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.blocks import BLOCK_OPERANDS
@@ -28,18 +26,10 @@ from fusedact.rewrite.patterns.norm import fold
 from fusedact.rewrite.patterns.outline import Outline
 from fusedact.rewrite.patterns.parts import Draft, Operands, Part, is_dense
 from fusedact.rewrite.patterns.rms_norm import RMSNormStep
-from fusedact.rewrite.patterns.rules import FoldedNorm
-from fusedact.rewrite.patterns.step import Attempt, Step, Values, compute_dtype, observer
+from fusedact.rewrite.patterns.rules import FoldedNormPart
+from fusedact.rewrite.patterns.step import Attempt, Step, StepValues, compute_dtype, observer
 
 __all__ = ["LayerStep", "Step", "observer", "step_for", "substitute"]
-
-# On a CPU, folding BatchNorm at each call costs about as much as its pass over this many outputs.
-_SMALLEST_FOLD = 2**20
-
-
-def _is_routed_for_a_cpu(input: object) -> TypeGuard[Tensor]:
-    """Whether the CPU's default rules would choose the route of a call with this input."""
-    return type(input) is Tensor and input.is_cpu and STATE.route == "auto" and "cpu" not in STAND_INS
 
 
 class LayerStep(Step):
@@ -51,40 +41,32 @@ class LayerStep(Step):
         self.geometry, self.transposed = layer.geometry, layer.transposed
         self._outputs_axis = int(layer.transposed or chain.op == "matmul" or "transpose" in chain.op)  # of the weight
         # A norm written as arithmetic computes its scale and shift in eager too, so folding it costs nothing more.
-        folded: list[Part] = [part for part in chain.parts if isinstance(part, FoldedNorm) and not part.is_arithmetic]
+        folded: list[Part] = [
+            part for part in chain.parts if isinstance(part, FoldedNormPart) and not part.is_arithmetic
+        ]
         folded += [part for part in chain.parts if part.stage == "scale" and layer.bias is not None]
         self._folds = bool(folded)
         self._without_folds = [each for each in self._attempts if not any(part in folded for part, _ in each.parts)]
 
     @functools.cached_property
-    def layer(self) -> LayerOp:
+    def layer(self) -> Layer:
         """Made in the first call, where a geometry that is in error falls back to PyTorch's own message."""
         return fused_layer(self.op, self.geometry)
 
-    @functools.cached_property
-    def _smallest_fold(self) -> int:
-        """In the outputs that the layer would have without its stride."""
-        if isinstance(self.layer, Convolution) and "transpose" not in self.op:
-            return _SMALLEST_FOLD * math.prod(self.layer.stride)
-        return _SMALLEST_FOLD
-
-    def _run(self, values: Values, attempts: Sequence[Attempt] | None = None) -> Tensor:
-        # Before the other checks, whose time would show beside so small a layer's.
-        if self._folds and self._too_small_to_fold(*values[:2]):
-            if STATE.logs and not self._without_folds:
-                reason = "a pass over so small an output is faster than folding a norm or a scale into the layer"
-                log(Call(self.op, resolve(self.activation).name, "unfused", reason, None))
-            attempts = self._without_folds
-        return super()._run(values, attempts)
-
-    def _too_small_to_fold(self, input: object, weight: Tensor) -> bool:
-        if not _is_routed_for_a_cpu(input):
-            return False
+    def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
+        attempts = super().worthwhile(values)
+        if not (attempts and self._folds):
+            return attempts
+        input, weight = values[:2]
         try:
-            shape, channels_axis = input.shape, 1 if self.geometry else -1
-            return math.prod(shape) * weight.shape[self._outputs_axis] < self._smallest_fold * shape[channels_axis]
-        except (AttributeError, IndexError, RuntimeError, ArgumentError):  # bad operands: the other checks see to them
-            return False
+            outputs = weight.shape[self._outputs_axis] / input.shape[1 if self.geometry else -1]
+            if isinstance(self.layer, Convolution) and "transpose" not in self.op:
+                outputs /= math.prod(self.layer.stride)
+        except (AttributeError, IndexError, RuntimeError, ZeroDivisionError, ArgumentError):
+            return attempts  # bad operands: the other checks see to them
+        if reason := too_small_to_fold(input, outputs):
+            return self._without_folds or self.decline(reason)
+        return attempts
 
     def draft(self, operands: Operands) -> Draft | None:
         input, weight, layer = operands["input"], operands["weight"], self.layer
@@ -165,14 +147,12 @@ class NormStep(Step):
         self._is_in_place = all(map(mutates, chain.nodes[1:]))
         self._may_keep_less = self.activation is not None and self.activation.saves == "input"
 
-    def _run(self, values: Values, attempts: Sequence[Attempt] | None = None) -> Tensor:
+    def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
+        attempts = super().worthwhile(values)
         keeps_less = self._may_keep_less and torch.is_grad_enabled()
-        if keeps_less or not (self._is_in_place and _is_routed_for_a_cpu(values[0])):
-            return super()._run(values, attempts)
-        if STATE.logs:
-            reason = "the model already works in place after the norm, as the fused op would on a CPU"
-            log(Call(self.op, resolve(self.activation).name, "unfused", reason, None))
-        return self._original(values)
+        if attempts and self._is_in_place and (reason := already_in_place(values[0], keeps_less)):
+            return self.decline(reason)
+        return attempts
 
 
 class BatchNormStep(NormStep):

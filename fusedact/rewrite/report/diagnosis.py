@@ -17,7 +17,7 @@ from fusedact.rewrite.capture.refusal import Cause, Refusal, Untraceable
 from fusedact.rewrite.capture.tracer import Trace, is_layer
 from fusedact.rewrite.install.plans import HINDRANCES, trace_method
 from fusedact.rewrite.install.sites import Settings
-from fusedact.rewrite.patterns.layers import Layer, path_of
+from fusedact.rewrite.patterns.layers import LayerNode, path_of
 from fusedact.rewrite.patterns.matcher import match
 from fusedact.rewrite.patterns.misses import Miss
 from fusedact.rewrite.patterns.nodes import only_user, operation, users
@@ -83,7 +83,7 @@ class Diagnosis:
             elif activation is not None and is_unfused:
                 spoken_of.update(between)
                 miss = miss or next(filter(None, map(matched.misses.get, between)), None)
-                if layers and not Layer.at(node):
+                if layers and not LayerNode.at(node):
                     reason = reasons.computed_geometry(node)
                 elif formula is not None and len(formula.nodes) > 1:
                     reason = reasons.own_formula(activation)
@@ -104,7 +104,7 @@ class Diagnosis:
 
     def _withdraw_rows(self, matched: _Matched) -> None:
         """A parent sees only so deep, and may have blamed layers whose activations this module fuses."""
-        for node in filter(Layer.at, matched.trace.nodes):
+        for node in filter(LayerNode.at, matched.trace.nodes):
             layer = join(matched.name, path_of(node))
             if layer in self.rows and self._follow(matched.name, node).activation in matched.fused:
                 del self.rows[layer]
@@ -151,7 +151,7 @@ class Diagnosis:
         """The layers whose result this node may be."""
         if "child" in node.meta:
             return self._ends_of(join(name, node.meta["child"])).layers
-        return [join(name, path_of(node))] if Layer.at(node) or operation(node) in _LAYERS else []
+        return [join(name, path_of(node))] if LayerNode.at(node) or operation(node) in _LAYERS else []
 
     def _follow(self, name: str, start: Node) -> _Path:
         """The shortest way to an activation, through anything but another product."""
@@ -178,7 +178,7 @@ class Diagnosis:
         if "child" in node.meta:
             child = self._modules.get(join(name, node.meta["child"]))
             return child is None or bool(layer_names(child))
-        return Layer.at(node) is not None or operation(node) in _LAYERS | _OTHER_PRODUCTS
+        return LayerNode.at(node) is not None or operation(node) in _LAYERS | _OTHER_PRODUCTS
 
     def _ends_of(self, name: str) -> _Ends:
         if name not in self._ends:

@@ -21,7 +21,7 @@ from fusedact.rewrite.capture.refusal import Refusal
 from fusedact.rewrite.install.model import check_model, rewrite, survey, unfuse
 from fusedact.rewrite.install.plans import MethodPlan
 from fusedact.rewrite.install.sites import Settings, Site
-from fusedact.rewrite.patterns.nodes import NORMS
+from fusedact.rewrite.patterns.nodes import FUSED_NORMS
 from fusedact.rewrite.patterns.step import Step, observer
 from fusedact.rewrite.report import reasons
 from fusedact.rewrite.report.diagnosis import Diagnosis
@@ -94,7 +94,10 @@ def _sites(model: nn.Module) -> dict[nn.Module, Site]:
 def _entries(name: str, plan: MethodPlan) -> Chains:
     chains = {}
     for fusion in plan.fusions:
-        layers, is_norm = tuple(join(name, layer) for layer in fusion.layers), fusion.step.op in (*NORMS, "rms_norm")
+        layers, is_norm = (
+            tuple(join(name, layer) for layer in fusion.layers),
+            fusion.step.op in (*FUSED_NORMS, "rms_norm"),
+        )
         chains[fusion.step] = Fused(layers[0], layers, fusion.pattern, is_norm=is_norm)
     return chains
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fusedact.activations import TABLE
 from fusedact.rewrite.capture.operations import CASTS, DROPOUTS, NORMS, REORDERING, RESHAPING, RESIZING, SPLITS
-from fusedact.rewrite.patterns.layers import Layer
+from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.nodes import is_from_weights, operation, reads, users
 from fusedact.rewrite.patterns.spelling import spellings
 
@@ -61,7 +61,7 @@ def carries_values(node: Node) -> bool:
 
 
 def _takes_a_result(node: Node) -> bool:
-    return node.op == "output" or Layer.at(node) is not None or carries_values(node)
+    return node.op == "output" or LayerNode.at(node) is not None or carries_values(node)
 
 
 def _is_constant(node: Node) -> bool:

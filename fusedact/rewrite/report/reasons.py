@@ -19,9 +19,9 @@ from fusedact.rewrite.capture.paths import join
 from fusedact.rewrite.capture.refusal import Cause, Refusal, Source
 from fusedact.rewrite.install.swap import must_keep_class
 from fusedact.rewrite.patterns.misses import Miss
-from fusedact.rewrite.patterns.nodes import NORMS, cast_to, operation
+from fusedact.rewrite.patterns.nodes import FUSED_NORMS, cast_to, operation
 
-_STAGES = {"add", "mul", "div", *NORMS}  # operations that a chain can hold, given the right order and operands
+_STAGES = {"add", "mul", "div", *FUSED_NORMS}  # operations that a chain can hold, given the right order and operands
 _VIEWS = {"view", "reshape", "flatten", "unflatten", "t", "transpose", "permute", "squeeze", "unsqueeze"}
 _VIEWS |= {"contiguous", "getitem", "chunk", "split", "movedim", "pixel_shuffle", "cat", "stack"}
 
@@ -120,7 +120,7 @@ class Wording(NamedTuple):
         """Why a layer is not fused with an activation that it reaches through these nodes."""
         foreign = next((node for node in between if operation(node) not in _STAGES), None)
         if miss is not None and foreign in (None, miss.node):
-            return Reason(f"{miss.cause.what}: see {self._describe(miss.node)}", miss.cause.advice)
+            return Reason(f"{miss.kind.what}: see {self._describe(miss.node)}", miss.kind.advice)
         if (refusal := (foreign or activation).meta.get("refusal")) is not None:
             return refused(f"{self._describe(foreign or activation, located=False)}, which follows it,", refusal)
         if foreign is not None:

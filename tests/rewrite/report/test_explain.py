@@ -174,8 +174,8 @@ def test_restores_a_buffer_that_the_model_replaces(x):
     ("size", "freeze", "expected"), [(8, False, "unfused"), (32, False, "library"), (8, True, "library")]
 )
 def test_a_small_batch_norm_on_a_cpu_is_not_folded_at_each_call(size, freeze, expected, monkeypatch):
-    monkeypatch.setattr("fusedact.rewrite.patterns.steps._SMALLEST_FOLD", 4096)
-    monkeypatch.setattr("fusedact.rewrite.patterns.step._SMALLEST_WORK", 0)
+    monkeypatch.setattr("fusedact.policy.chains._SMALLEST_FOLD", 4096)
+    monkeypatch.setattr("fusedact.policy.chains._SMALLEST_WORK", 0)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).to(memory_format=torch.channels_last)
     model(torch.randn(4, 3, 8, 8))
     with torch.no_grad():

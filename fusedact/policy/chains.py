@@ -1,0 +1,53 @@
+"""When a chain that `fuse` found is faster as the model wrote it. Each function gives the reason, or None.
+
+These are asked before an op sees the call, because planning it would already cost more than fusion saves.
+"""
+
+from __future__ import annotations
+
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+
+from fusedact.policy.device import STAND_INS
+from fusedact.policy.options import STATE
+
+POINTWISE_COST = 16  # of one element of a norm or a gate, in multiply-adds
+
+_SMALLEST_WORK = 2**17  # multiply-adds. A CPU core does as many in the time of a chain's checks
+_SMALLEST_FOLD = 2**20  # outputs. On a CPU, a pass over as many costs what folding BatchNorm in each call does
+
+
+def _follows_cpu_defaults(input: object) -> TypeGuard[Tensor]:
+    if type(input) is not Tensor or input.is_nested:
+        return False
+    return input.is_cpu and STATE.route == "auto" and "cpu" not in STAND_INS
+
+
+def too_small_to_fuse(input: object, cost: int) -> str | None:
+    """`cost` is in multiply-adds for each element of the input."""
+    if _follows_cpu_defaults(input) and input.numel() * cost < _SMALLEST_WORK:
+        return "on so small an input, PyTorch's own ops take less time than choosing a kernel"
+    return None
+
+
+def too_small_to_fold(input: object, outputs: float) -> str | None:
+    """`outputs` is how many the layer has for each element of the input."""
+    if _follows_cpu_defaults(input) and input.numel() * outputs < _SMALLEST_FOLD:
+        return "a pass over so small an output is faster than folding a norm or a scale into the layer"
+    return None
+
+
+def already_in_place(input: object, keeps_less: bool) -> str | None:
+    """For a norm whose later stages all work in place. `keeps_less` says that the fused op saves backward a tensor."""
+    if _follows_cpu_defaults(input) and not keeps_less:
+        return "the model already works in place after the norm, as the fused op would on a CPU"
+    return None
+
+
+def lacks_rms_norm_kernel(input: Tensor) -> str | None:
+    """Elsewhere than on a GPU, `F.rms_norm` is the same arithmetic. In float32 it still saves Python's calls."""
+    if input.is_cuda or input.device.type in STAND_INS or STATE.route != "auto" or input.dtype == torch.float32:
+        return None
+    return f"PyTorch has no single kernel for rms_norm on {input.device.type} tensors"
