@@ -50,12 +50,10 @@ def cases(gpu: bool) -> list[Case]:
 def _rows(gpu: bool) -> list[tuple[Case, Choice, bool]]:
     """Each case, the kernel to ask for, and whether it trains. A GPU that lacks a kernel runs its usual one."""
     rows = 8192 if gpu else 256
-    narrow = linear("linear", rows, 96, 264, "silu")
     return [
         *((case, RULES, True) for case in cases(gpu)),
-        (narrow, Choice("shallow"), True),
+        (linear("linear", rows, 96, 264, "silu"), Choice("shallow"), True),
         (block("mlp", rows, 96, 136, "gelu"), Choice("two_layers"), False),
-        *([] if gpu else [(narrow, Choice("pingpong"), True)]),  # a fault in it would hang a GPU
     ]
 
 

@@ -35,7 +35,7 @@ def interpreted() -> Iterator[None]:
     """Run Triton kernels on CPU tensors, with every access bounds-checked. The route "auto" then means "triton".
 
     The CPU stands for a Hopper card with four SMs, so that small tensors reach the kernels that large ones would.
-    The ping-pong kernel's warps run in a random order that follows from `torch.manual_seed`, and a race is an error.
+    Triton's interpreter cannot run the ping-pong kernel, so the TMA kernel takes its place.
 
     Raises:
         RuntimeError: Triton is not installed, or cannot be used.

@@ -62,7 +62,8 @@ def bounds_checks() -> Patches:
                     strays = strays[~region.holds(strays)]
             if strays.size:
                 raise IndexError(f"{kind} out of bounds: {strays.size} lanes of program {builder.grid_idx}")
-            return access(builder, *args, **kwargs)
+            mask = interpreter.TensorHandle(live.copy(), args[mask_at].dtype)  # Triton 3.9 takes only numpy's bool
+            return access(builder, *args[:mask_at], mask, *args[mask_at + 1 :], **kwargs)
 
         return check_first
 

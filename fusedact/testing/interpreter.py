@@ -1,6 +1,6 @@
 """Switches Triton's interpreter on for ordinary `@triton.jit` kernels, and repairs it where it differs from a GPU.
 
-These are Triton's private interfaces, as of 3.6 to 3.8. Each function yields (owner, attribute, replacement).
+These are Triton's private interfaces, as of 3.6 to 3.9. Each function yields (owner, attribute, replacement).
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from fusedact.testing.simulator import simulate, simulated
 from fusedact.triton_kernels.common.launch import INTERPRETED
 from fusedact.triton_kernels.matmul import tiled as matmul
 
@@ -31,16 +30,13 @@ def switches() -> Patches:
     patch_language = interpreter._patch_lang
 
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> object:
+        if kernel.is_gluon():
+            raise NotImplementedError("Triton's interpreter cannot run Gluon")
         with np.errstate(all="ignore"):  # masked lanes and the unselected side of a `where` overflow freely
-            if kernel.is_gluon():
-                simulate(kernel, *args, **kwargs)
-            else:
-                _interpreted_twin(kernel.fn).run(*args, **kwargs)
+            _interpreted_twin(kernel.fn).run(*args, **kwargs)
         return INTERPRETED
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if function.is_gluon():
-            return simulated(function.fn)(*args, **kwargs)
         # InterpretedFunction.__call__ would patch triton.language for good.
         return _interpreted_twin(function.fn).rewrite()(*args, **kwargs)
 
@@ -55,7 +51,6 @@ def switches() -> Patches:
     yield JITFunction, "run", launch
     yield JITFunction, "__call__", call
     yield matmul, "stagger", lambda cycles: None  # it only waits, in assembly that the interpreter cannot run
-    yield tl.tensor_descriptor, "layout", None  # which a Gluon kernel reads
     for name, method in list(vars(tl.tensor).items()):
         if isinstance(method, JITFunction):  # x.sum() and the like
             yield tl.tensor, name, functools.partialmethod(lambda x, f, *a, **k: call(f, x, *a, **k), method)

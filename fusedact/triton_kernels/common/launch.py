@@ -62,7 +62,8 @@ class Launch:
     ) -> None:
         self.kernel, self.grid = kernel, (*grid, 1, 1)[:3]
         named = [constants.pop(name) for name in kernel.arg_names if name in constants]
-        self.arguments, self.options = (*arguments, *named), constants
+        self.arguments = *arguments, *named
+        self.options = {"enable_fp_fusion": True, **constants}  # from Triton 3.10 on, FMAs must be asked for
         self.geometries = {kernel.arg_names.index(name): geometry for name, geometry in (descriptors or {}).items()}
         self._repeats: dict[object, Repeat] = {}  # by card
 

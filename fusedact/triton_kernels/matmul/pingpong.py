@@ -1,8 +1,8 @@
 """A persistent matmul for Hopper whose epilogues run while the tensor cores work.
 
 One warp issues every TMA load. Two warpgroups take alternate tiles and take turns at the tensor cores, so that one's
-epilogue runs under the other's main loop. It is written in the part of Gluon that Triton 3.6 and 3.8 share, and only
-the plan that uses it imports this module.
+epilogue runs under the other's main loop. It is written in Gluon, whose names change between Triton's releases, so
+only the plan that uses it imports this module.
 
 A gated layer's two weights are loaded next to each other, so that one MMA makes both of a tile's products.
 """
@@ -26,7 +26,11 @@ from fusedact.triton_kernels.common.epilogue import Program, evaluate, read, red
 from fusedact.triton_kernels.common.tile import Tile, column_slice, multiple
 from fusedact.triton_kernels.matmul.tiled import pick_tile
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed after Triton 3.6
+# Each has been renamed since Triton 3.6.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret  # noqa: SLF001
 
 # Registers for each thread. The producer's warp gives up its share, so that a consumer holds a tile and its epilogue.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
@@ -130,23 +134,21 @@ def _produce(
         for step in range(sizes.steps):
             slot = _claim(shared.steps, number * sizes.steps + step, STEP_BYTES)
             full, k = shared.steps.full.index(slot), step * a_desc.block_shape[1]
-            tma.async_copy_global_to_shared(a_desc, [row, k], full, shared.a_blocks.index(slot))
+            async_load(a_desc, [row, k], full, shared.a_blocks.index(slot))
             if b2_desc is not None:
-                tma.async_copy_global_to_shared(b_desc, [col, k], full, shared.b_blocks.index(2 * slot))
-                tma.async_copy_global_to_shared(b2_desc, [col, k], full, shared.b_blocks.index(2 * slot + 1))
+                async_load(b_desc, [col, k], full, shared.b_blocks.index(2 * slot))
+                async_load(b2_desc, [col, k], full, shared.b_blocks.index(2 * slot + 1))
             elif B_TRANSPOSED:
-                tma.async_copy_global_to_shared(b_desc, [col, k], full, shared.b_blocks.index(slot))
+                async_load(b_desc, [col, k], full, shared.b_blocks.index(slot))
             else:
-                tma.async_copy_global_to_shared(b_desc, [k, col], full, shared.b_blocks.index(slot))
+                async_load(b_desc, [k, col], full, shared.b_blocks.index(slot))
         if operand_desc is not None:
             WIDTH: gl.constexpr = operand_desc.block_shape[1]
             SLICES: gl.constexpr = BLOCK_N // WIDTH
             held = _claim(shared.tiles, number, operand_desc.block_type.nbytes * SLICES)
             for i in gl.static_range(SLICES):
                 target = shared.operand_slices.index(held * SLICES + i)
-                tma.async_copy_global_to_shared(
-                    operand_desc, [row, col + i * WIDTH], shared.tiles.full.index(held), target
-                )
+                async_load(operand_desc, [row, col + i * WIDTH], shared.tiles.full.index(held), target)
 
 
 @gluon.jit
@@ -187,7 +189,7 @@ def _write(target: Staged, tile: Tile, value: gl.tensor) -> None:
     buffer.store(value)
     fence_async_shared()
     barrier()
-    tma.async_copy_shared_to_global(target.desc, tile.corner, buffer)
+    async_store(target.desc, tile.corner, buffer)
 
 
 @gluon.jit
@@ -282,7 +284,7 @@ def matmul_pingpong(
     else:  # a block's rows are one swizzle wide, so two blocks in a row are one of twice the height
         b_blocks = _buffers(b_desc, 2 * STAGES)
         DEPTH: gl.constexpr = b_desc.block_shape[1]
-        b_joined = b_blocks._reinterpret(b_desc.dtype, [STAGES, 2 * BLOCK_N, DEPTH], b_desc.layout)  # noqa: SLF001
+        b_joined = reinterpret(b_blocks, b_desc.dtype, [STAGES, 2 * BLOCK_N, DEPTH], b_desc.layout)
     steps, turns = Ring(_barriers(STAGES), _barriers(STAGES)), _barriers(2)
     if operand_desc is None:
         shared = Shared(a_blocks, b_blocks, b_joined, steps, (), (), turns)

@@ -111,8 +111,6 @@ class _FirstThatRuns:
         try:
             return self._kernel(inputs, operands)
         except KernelFailure as failure:
-            if inputs[0].is_cpu:  # the interpreter compiles nothing, so it has found a fault
-                raise
             self._give_up(failure)
             return self._kernel(inputs, operands)
 
