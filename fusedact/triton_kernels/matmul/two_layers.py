@@ -14,6 +14,7 @@ from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.binding import Binding, Tensors
 from fusedact.triton_kernels.common.epilogue import Program, evaluate, finish, read
 from fusedact.triton_kernels.common.launch import Launch, cdiv
+from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.tile import Tile, View, pointers, view_of
 from fusedact.triton_kernels.common.tiling import Tiling, pieces
 
@@ -128,7 +129,7 @@ def plan_two_layers(
         OUT_PIECES=pieces(outer),
         BLOCK_M=tiling.m,
         BLOCK_H=tiling.n,
-        INDEX=last.index_type(x, *first.loaded),
+        INDEX=offset_type(last, x, *first.loaded),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
     )
