@@ -23,6 +23,11 @@ def on_routes(*routes):
     return pytest.mark.parametrize("route", cases, indirect=True)
 
 
+def torchscript(name):
+    """A function of torch.jit. Where PyTorch has dropped it, the test is skipped."""
+    return getattr(pytest.importorskip("torch.jit"), name, None) or pytest.skip(f"this PyTorch has no jit.{name}")
+
+
 def ops_of(calls):
     """The ops of recorded calls, all of which must have taken the forced route if there is one."""
     if STATE.route != "auto":

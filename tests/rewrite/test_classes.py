@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import fusedact
 from fusedact.rewrite.capture.marks import SITE
-from tests.rewrite.compare import Block, Gated, Net, assert_same, layer, net, ops_of, trained, twins
+from tests.rewrite.compare import Block, Gated, Net, assert_same, layer, net, ops_of, torchscript, trained, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -153,7 +153,7 @@ class Decorated(Base):
 def test_scripting_finds_the_names_that_a_forward_uses(x, build):
     fused, plain = twins(build())
     assert assert_same(fused, plain, x) == ["linear"]
-    assert_close(torch.jit.script(fused)(x), plain(x))
+    assert_close(torchscript("script")(fused)(x), plain(x))
 
 
 @pytest.mark.parametrize("fuse_first", [False, True])

@@ -24,6 +24,7 @@ from tests.rewrite.compare import (
     layer,
     mlp,
     net,
+    torchscript,
     trained,
     twins,
 )
@@ -187,13 +188,17 @@ def test_export_gives_standard_ops(strict, freeze):
     assert_close(program.module()(x), plain(x), **TOLERANCE)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize(
-    "convert", [torch.fx.symbolic_trace, torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(1, 4, 5, 6))]
-)
-def test_older_tracers_see_the_original(convert):
+def test_fx_sees_the_original():
     fused, plain = twins(trained(Block()))
-    assert assert_same(convert(fused), plain, torch.randn(2, 4, 5, 6)) == []
+    assert assert_same(torch.fx.symbolic_trace(fused), plain, torch.randn(2, 4, 5, 6)) == []
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Converting a tensor")
+@pytest.mark.parametrize("name", ["script", "trace"])
+def test_torchscript_sees_the_original(name):
+    fused, plain = twins(trained(Block()))
+    examples = [torch.ones(1, 4, 5, 6)] if name == "trace" else []
+    assert assert_same(torchscript(name)(fused, *examples), plain, torch.randn(2, 4, 5, 6)) == []
 
 
 @pytest.mark.slow
