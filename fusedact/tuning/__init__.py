@@ -9,16 +9,15 @@ from rich.console import Console
 from rich.progress import track
 
 from fusedact.ops.base import Problem
-from fusedact.policy import cache
+from fusedact.policy import cache, samples
 from fusedact.policy.cache import Winner
 from fusedact.policy.decision import kernel_target, unsupported
 from fusedact.policy.options import Call
+from fusedact.policy.samples import Run, Sample
 from fusedact.policy.timing import race
 from fusedact.triton_kernels.common.launch import Gpu
-from fusedact.tuning import samples
 from fusedact.tuning.candidates import UNFUSED, candidates, combined, planned
 from fusedact.tuning.checks import passing
-from fusedact.tuning.samples import Run, Sample
 
 SECONDS = 0.1  # for each candidate
 MARGIN = 1.02  # unfused must beat a fused route by more than noise, since the fused one never takes more memory

@@ -11,9 +11,9 @@ from fusedact.ops.base import Means, Problem
 from fusedact.policy.cache import Winner
 from fusedact.policy.decision import Decision, kernel_target
 from fusedact.policy.plan import Plan
+from fusedact.policy.samples import Run
 from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.triton_kernels.common.tiling import BLOCKS, EXPERIMENTAL, KERNELS, Tiling
-from fusedact.tuning.samples import Run
 
 UNFUSED = Winner("unfused")
 

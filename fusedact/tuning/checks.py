@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fusedact.ops.base import Problem
+from fusedact.policy import samples
 from fusedact.policy.cache import Winner
+from fusedact.policy.comparison import difference
+from fusedact.policy.samples import Distribution, Run, Sample
 from fusedact.triton_kernels.common.launch import KernelFailure
-from fusedact.tuning import samples
-from fusedact.tuning.samples import Distribution, Run, Sample
 
 # The error allowed in any one element, as a share of its tensor's largest value. In 16 bits it is eight roundings. In
 # float32 it leaves room for a sum over a million rows in any order, and is a quarter of one rounding to TF32.
@@ -83,13 +84,15 @@ def _mismatches(problem: Problem, candidates: Mapping[Winner, Run], distribution
     for seed in range(SAMPLES_FOR_FEW if few else 1):
         sample = samples.draw(problem, distribution, seed)
         expected = dict(zip(names, sample.to(wide).step(reference)()))
+        undefined = {}
         for name, eager in zip(names, sample.step(unfused)()):
-            expected[name] = target = expected[name].detach().masked_fill(~eager.isfinite(), torch.nan)
-            largest = _largest_error(torch.zeros_like(eager), target)
-            allowed[name] = max(allowed[name], _tolerance(problem, eager) * largest, 2 * _largest_error(eager, target))
+            undefined[name] = ~(eager.isfinite() & expected[name].isfinite())
+            own = difference(eager, expected[name], ignore=undefined[name])
+            allowed[name] = max(allowed[name], _tolerance(problem, eager) * own.expected_element, 2 * own.element)
         for winner, run in candidates.items():
             for name, result in zip(names, sample.step(run)()):
-                errors[winner][name] = max(errors[winner][name], _largest_error(result, expected[name]))
+                error = difference(result, expected[name], ignore=undefined[name]).element
+                errors[winner][name] = max(errors[winner][name], error)
     return {
         winner: f"{name} is off by {error:.2g}, and {allowed[name]:.2g} is allowed"
         for winner in candidates
@@ -101,9 +104,3 @@ def _mismatches(problem: Problem, candidates: Mapping[Winner, Run], distribution
 def _tolerance(problem: Problem, result: Tensor) -> float:
     tf32 = problem.tf32 and problem.device.type == "cuda"  # it has float16's precision
     return max(TOLERANCE[problem.dtype], TOLERANCE[result.dtype], TOLERANCE[torch.float16] if tf32 else 0)
-
-
-def _largest_error(result: Tensor, expected: Tensor) -> float:
-    """Over the elements where `expected` is finite. A NaN in one of those is an infinite error."""
-    errors = (result.detach() - expected).abs_().masked_fill_(~expected.isfinite(), 0)
-    return errors.nan_to_num_(nan=torch.inf, posinf=torch.inf).max().item() if errors.numel() else 0.0

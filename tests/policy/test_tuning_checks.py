@@ -9,9 +9,9 @@ import torch
 import fusedact
 from fusedact import tuning
 from fusedact.activations import TABLE
-from fusedact.policy import cache, timing
+from fusedact.policy import cache, samples, timing
 from fusedact.policy.cache import Winner
-from fusedact.tuning import checks, samples
+from fusedact.tuning import checks
 from fusedact.tuning.candidates import candidates, planned
 from tests.support.harness import DTYPES
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import fusedact
 from fusedact.activations import TABLE, resolve
+from fusedact.policy.comparison import difference
 
 ROOT = Path(__file__).parents[2]
 CUDA = torch.cuda.is_available()
@@ -181,16 +182,16 @@ class World:
 
 
 def assert_accurate(got, exact, eager, dtype, name="output"):
-    got, eager = got.cpu().double(), eager.cpu().double()
-    assert exact.isfinite().all(), name
+    assert exact.isfinite().all() and got.shape == exact.shape, name
     if dtype == torch.float32:
-        scale = max(1.0, exact.abs().max().item()) if exact.numel() else 1.0
-        torch.testing.assert_close(got, exact, rtol=1e-5, atol=1e-5 * scale, msg=lambda text: f"{name}: {text}")
+        error = difference(got, exact, rtol=1e-5)
+        assert error.element <= 1e-5 * max(1.0, error.expected_element), name
         return
-    allowed = (1.25 if name == "output" else 1.5) * (eager - exact).norm()
+    error = difference(got, exact)
+    allowed = (1.25 if name == "output" else 1.5) * difference(eager, exact).norm
     if exact.numel() < 64:  # over so few roundings, eager's error may be near zero by luck
-        allowed += 4 * torch.finfo(dtype).eps * (exact.norm() + 1)
-    assert (got - exact).norm() <= allowed + 1e-6 * exact.norm(), name
+        allowed += 4 * torch.finfo(dtype).eps * (error.expected_norm + 1)
+    assert error.norm <= allowed + 1e-6 * error.expected_norm, name
 
 
 def saved_tensors(function):
