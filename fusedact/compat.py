@@ -9,6 +9,7 @@ Where a private function exists, our name is bound directly to it, because the c
 from __future__ import annotations
 
 import contextlib
+import inspect
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -210,6 +211,24 @@ _POLICY_MODES = [_find(f"torch.utils.checkpoint:_{kind}TorchDispatchMode") for k
 def is_recomputing() -> bool:
     """Whether a non-reentrant checkpoint is running forward again: inside backward, hooks collect what is saved."""
     return _graph_task_id() != -1 and _saved_tensor_hooks(False) is not None
+
+
+def checkpoint_hook() -> Callable[..., Any] | None:
+    """The hook that packs saved tensors now, if it is a non-reentrant checkpoint's."""
+    hooks = _saved_tensor_hooks(False)
+    if hooks is None:
+        return None
+    is_checkpoints = getattr(hooks[0], "__qualname__", "").startswith(("_checkpoint_hook.", "_recomputation_hook."))
+    return hooks[0] if is_checkpoints else None
+
+
+def checkpoint_of(hook: Callable[..., Any]) -> tuple[object, bool]:
+    """The hook's checkpoint, or None if there is no telling, and whether the hook is that of a recomputation."""
+    function: Any = inspect.unwrap(hook)
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
 
 
 def watching_checkpoint() -> Literal["selective", "compiled"] | None:

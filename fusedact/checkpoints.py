@@ -1,0 +1,53 @@
+"""What was decided in a checkpoint's forward, so that its recomputation can decide the same.
+
+A recomputation must save the very tensors that the forward saved, whatever hooks or options have changed in between.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from fusedact import compat
+
+
+class Journal:
+    """The decisions of one pass through a checkpointed region. Each decider has its own, in the order of its calls."""
+
+    def __init__(self, forward: Journal | None = None) -> None:
+        self.is_recomputation = forward is not None
+        self._entries: dict[Hashable, deque[Any]] = defaultdict(deque)
+        if forward is not None:  # a copy, since each backward pass recomputes anew
+            self._entries.update((decider, entries.copy()) for decider, entries in forward._entries.items())
+
+    def write(self, decider: Hashable, decision: object) -> None:
+        self._entries[decider].append(decision)
+
+    def amend(self, decider: Hashable, decision: object) -> None:
+        """Replace the decision that was written last."""
+        self._entries[decider][-1] = decision
+
+    def read(self, decider: Hashable) -> Any:
+        """In a recomputation, the forward's decision for this call, or None if it made none."""
+        entries = self._entries[decider]
+        return entries.popleft() if entries else None
+
+
+_BY_PASS: WeakKeyDictionary[object, Journal] = WeakKeyDictionary()  # each pass has a pack hook of its own
+_BY_CHECKPOINT: WeakKeyDictionary[object, Journal] = WeakKeyDictionary()  # those of the forwards
+
+
+def current_journal() -> Journal | None:
+    """The journal of the innermost non-reentrant checkpoint, if one is running. A reentrant one needs none."""
+    hook = compat.checkpoint_hook()
+    if hook is None:
+        return None
+    if hook not in _BY_PASS:
+        checkpoint, is_recomputation = compat.checkpoint_of(hook)
+        if checkpoint is None:
+            return None
+        forward = _BY_CHECKPOINT.setdefault(checkpoint, Journal())
+        _BY_PASS[hook] = Journal(forward) if is_recomputation else forward
+    return _BY_PASS[hook]
