@@ -58,6 +58,16 @@ def multiple(count: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def remainder(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """`index % size`, for a result that may be divided again, as a tile's rows are by `offsets`.
+
+    If both divisors are multiples of 4, say, Triton takes every remainder of a remainder for one too. It then widens
+    loads that are not aligned (Triton's issue 11544).
+    """
+    return tl.multiple_of(index % size, 1)
+
+
+@jit
 def offsets(index: tl.tensor, axes: tl.tuple, UNIT: tl.constexpr) -> tl.tensor:
     total = index * 0
     for i in tl.static_range(len(axes)):

@@ -15,7 +15,7 @@ from fusedact.triton_kernels.common.binding import Binding, Kernel, Prepared
 from fusedact.triton_kernels.common.epilogue import Program, finish
 from fusedact.triton_kernels.common.launch import Gpu, Launch, cdiv
 from fusedact.triton_kernels.common.render import footprint, offset_type
-from fusedact.triton_kernels.common.tile import Tile, View, offsets, view_of
+from fusedact.triton_kernels.common.tile import Tile, View, offsets, remainder, view_of
 from fusedact.triton_kernels.common.tiling import Choice, MatmulShape, matmul_tiling
 from fusedact.triton_kernels.convolution.window import (
     Dims,
@@ -87,7 +87,7 @@ def convolution_kernel(
         if CHANNELS_FASTEST:
             tap, channel = offs_k // C, offs_k % C
         else:
-            tap, channel = offs_k % TAPS, offs_k // TAPS
+            tap, channel = remainder(offs_k, TAPS), offs_k // TAPS
         row = top + along(tap // FILTER[3] * WINDOW[2][0], 1 - PIXEL_AXIS)
         col = left + along(tap % FILTER[3] * WINDOW[2][1], 1 - PIXEL_AXIS)
         mask = along(mask_p, PIXEL_AXIS) & along(mask_k, 1 - PIXEL_AXIS)

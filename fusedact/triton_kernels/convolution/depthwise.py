@@ -18,7 +18,7 @@ from fusedact.triton_kernels.common.binding import Binding, Kernel
 from fusedact.triton_kernels.common.epilogue import Program, finish
 from fusedact.triton_kernels.common.launch import Launch, cdiv
 from fusedact.triton_kernels.common.render import offset_type
-from fusedact.triton_kernels.common.tile import Tile, multiple
+from fusedact.triton_kernels.common.tile import Tile, multiple, remainder
 from fusedact.triton_kernels.common.tiling import STRIP, depthwise_tile
 from fusedact.triton_kernels.convolution.sequence import pick_reach, plan_sequence
 from fusedact.triton_kernels.convolution.sliding import pick_slide, plan_sliding
@@ -77,11 +77,11 @@ def depthwise_kernel(
     n = offs_m // (strips * across)
     mask_m, mask_n = n < batch, offs_n < N
     if CHANNELS_LAST:
-        strip, x = offs_m // width % strips, offs_m % width
+        strip, x = remainder(offs_m // width, strips), remainder(offs_m, width)
         channel, channel_mask, col = offs_n[None, :], mask_n[None, :], x[:, None]
         first_row, row_step = (n * height + strip * len(TERMS)) * width + x, width
     else:
-        strip, c = offs_m % strips, offs_m // strips % channels
+        strip, c = remainder(offs_m, strips), remainder(offs_m // strips, channels)
         channel, channel_mask, col = c[:, None], mask_m[:, None], offs_n[None, :]
         first_row, row_step = (n * channels + c) * height + strip * len(TERMS), 1
 

@@ -20,7 +20,7 @@ from fusedact.triton_kernels.common.epilogue import Program, evaluate, read
 from fusedact.triton_kernels.common.launch import Launch, cdiv, index_type
 from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.sums import plan_total
-from fusedact.triton_kernels.common.tile import Tile, View, column_slice, multiple, pointers, view_of
+from fusedact.triton_kernels.common.tile import Tile, View, column_slice, multiple, pointers, remainder, view_of
 from fusedact.triton_kernels.common.tiling import PROGRAMS, Slide, chunk_strips, sliding_tile
 from fusedact.triton_kernels.convolution.window import Image, Stencil, Window, gather, image_of, is_channels_last
 
@@ -122,7 +122,7 @@ def sliding_kernel(
     pid_m, pid_n = pid // tl.cdiv(channels, BLOCK_N), pid % tl.cdiv(channels, BLOCK_N)
     offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
     offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    n, x = offs_m // width, offs_m % width
+    n, x = offs_m // width, remainder(offs_m, width)
     mask_m, mask_n = n < batch, offs_n < multiple(channels, UNIT)
     place = n[:, None], offs_n[None, :], x[:, None], mask_m[:, None] & mask_n[None, :]
     start, first, end = _steps(tl.program_id(1).to(INDEX), strips, height, SCHEDULE)
