@@ -1,6 +1,6 @@
 """Triton's real CUDA launcher over a stub of libcuda, on a machine without a GPU.
 
-CPU tensors stand for an H100's, and nothing is computed. A process cannot unload the stub, so give it one of its own.
+CPU tensors stand for an H100's, and nothing is computed. A process cannot unload the stub.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +60,7 @@ _OnLaunch = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Config), ctypes.c_void_p, cty
 class _Kernel(NamedTuple):
     name: str
     parameter_bytes: list[int]
+    ptx: Path
 
 
 class _Current(threading.local):
@@ -68,6 +70,7 @@ class _Current(threading.local):
     stream = 0
 
 
+@cache  # the stub itself would later pass for a driver
 def obstacle() -> str | None:
     """Why the stub cannot run on this machine."""
     if UNUSABLE is not None:
@@ -102,7 +105,7 @@ class StubDriver:
 
         self.current = _Current()
         self.set_device(0)
-        cuda = backend.CudaDriver()
+        self.cuda = cuda = backend.CudaDriver()
         cuda.get_current_device = lambda: self.current.device
         cuda.get_current_stream = lambda device: self.current.stream
         cuda.get_device_capability = lambda device: divmod(H100.capability, 10)
@@ -121,6 +124,9 @@ class StubDriver:
     def tensor_maps(self) -> int:
         """How many have been encoded. One that is beyond the driver's limits raises instead."""
         return ctypes.c_long.in_dll(self.library, "tensor_maps").value
+
+    def ptx(self, function: int) -> str:
+        return self._kernels[function].ptx.read_text()
 
     @contextmanager
     def watch(self) -> Iterator[list[SeenLaunch]]:
@@ -144,9 +150,10 @@ class StubDriver:
 
     def _note_kernel(self, module: int, function: int, name: str, files: Mapping[str, str], digest: str) -> None:
         """A launch has only the addresses of its parameters. Their sizes are in the kernel's PTX."""
-        ptx = Path(files[f"{name}.ptx"]).read_text()
-        declarations = ptx.partition(".entry")[2].partition(")")[0]
+        if function is None:  # `compiled_for` has loaded it
+            return
+        ptx = Path(files[f"{name}.ptx"])
+        declarations = ptx.read_text().partition(".entry")[2].partition(")")[0]
         parameters = re.findall(r"\.param\b[^,]*?\.[usbf](\d+)[^,\[]*(?:\[(\d+)\])?", declarations)
-        self._kernels[function] = _Kernel(
-            name, [max(int(bits) // 8, 1) * int(count or 1) for bits, count in parameters]
-        )
+        sizes = [max(int(bits) // 8, 1) * int(count or 1) for bits, count in parameters]
+        self._kernels[function] = _Kernel(name, sizes, ptx)

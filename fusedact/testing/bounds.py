@@ -33,10 +33,10 @@ class _Region:
         return inside & (self.elements.take(self.elements.searchsorted(index), mode="clip") == index)
 
 
-def _tensors(argument: Any) -> Iterator[Tensor]:
+def tensors_in(argument: Any) -> Iterator[Tensor]:
     if isinstance(argument, tuple):
         for item in argument:
-            yield from _tensors(item)
+            yield from tensors_in(item)
     elif hasattr(argument, "block_shape"):  # a descriptor
         yield argument.base
     elif isinstance(argument, Tensor) and argument.numel():
@@ -49,7 +49,7 @@ def bounds_checks() -> Patches:
 
     def note_regions(executor: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = receive_arguments(executor, args, kwargs)
-        regions[:] = map(_Region, _tensors((*args, *kwargs.values())))
+        regions[:] = map(_Region, tensors_in((*args, *kwargs.values())))
         return args, kwargs
 
     def checked(access: Callable[..., Any], kind: str, pointers_at: int, mask_at: int) -> Callable[..., Any]:
