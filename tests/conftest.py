@@ -12,6 +12,7 @@ import fusedact
 from fusedact.policy.device import describe, stand_in
 from fusedact.policy.options import STATE
 from fusedact.triton_kernels.common.launch import Launch
+from tests.support import ptx
 from tests.support.harness import CUDA, World
 
 
@@ -47,7 +48,7 @@ def launches(monkeypatch):
 
 
 @contextlib.contextmanager
-def _world(kind, launches):
+def _world(kind, launches, without_a_gpu=fusedact.testing.interpreted):
     """The kinds are the routes, and "gpu-library": the library route as it runs where Triton can."""
     on_card = kind in ("triton", "gpu-library")
     route = kind.removeprefix("gpu-")
@@ -57,7 +58,7 @@ def _world(kind, launches):
         if on_card and CUDA:  # with as few SMs as the interpreter's card, the same sizes reach every kernel
             stack.enter_context(stand_in("cuda", describe(torch.device("cuda", 0))._replace(multiprocessors=4)))
         elif on_card:
-            stack.enter_context(fusedact.testing.interpreted())
+            stack.enter_context(without_a_gpu())
         stack.enter_context(fusedact.options(route=route))
         yield World(route, "cuda" if on_card and CUDA else "cpu", on_card, launches)
 
@@ -66,6 +67,22 @@ def _world(kind, launches):
 def triton(launches):
     """The Triton route: on the GPU if there is one, and otherwise interpreted with bounds checks."""
     with _world("triton", launches) as world:
+        yield world
+
+
+@pytest.fixture
+def executor():
+    """Skips a test where the PTX executor cannot run."""
+    if (reason := ptx.obstacle()) is not None:
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def compiled(request, launches):
+    """The Triton route as compiled: on the GPU if there is one, and otherwise for sm_90, in the PTX executor."""
+    if not CUDA:
+        request.getfixturevalue("executor")
+    with _world("triton", launches, lambda: ptx.executed_for("sm_90")) as world:
         yield world
 
 
