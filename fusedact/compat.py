@@ -65,7 +65,12 @@ cudnn_deterministic: Callable[[], bool] = _find(
 deterministic_algorithms: Callable[[], bool] = _find(
     "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )
-is_jit_tracing: Callable[[], object] = _find("torch._C:_get_tracing_state", torch.jit.is_tracing)
+
+# TorchScript is being removed from PyTorch name by name. Nothing is lost with one, so there is no warning.
+_jit = vars(torch.jit) if hasattr(torch, "jit") else {}
+JIT_QUERIES = [_jit[name] for name in ("is_scripting", "is_tracing") if name in _jit]
+SCRIPT_MODULES: tuple[type, ...] = (_jit["ScriptModule"],) if "ScriptModule" in _jit else ()
+is_jit_tracing: Callable[[], object] = getattr(torch._C, "_get_tracing_state", _jit.get("is_tracing", bool))
 
 current_cuda_device: Callable[[], int] = torch.cuda.current_device
 if torch.backends.cuda.is_built():
@@ -338,6 +343,11 @@ def has_hooks(module: nn.Module) -> bool:
     return MODULES_OBSTACLE is not None or bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that run in its forward pass."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def weight_norm_hook(module: nn.Module) -> WeightNorm | None:
