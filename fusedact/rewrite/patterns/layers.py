@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument, map_arg
 
 from fusedact.ops.convolution import TORCH_CONVOLUTIONS
 from fusedact.ops.layer import Layer
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
-from fusedact.rewrite.capture.operations import arguments, mutates
+from fusedact.policy.routing import autocast_dtype
+from fusedact.rewrite.capture.operations import arguments, family_name, mutates
 from fusedact.rewrite.patterns.nodes import is_weight, norm_arguments, operation, transposed
 from fusedact.rewrite.patterns.simplify import transposed_linear
 
@@ -26,13 +28,15 @@ class LayerNode:
     bias: Argument = None
     geometry: tuple[Argument, ...] = ()
     transposed: bool = False  # a linear layer whose weight is (in, out)
+    needs_matrices: bool = False  # as `mm` and `addmm` do
+    views_input: bool = False  # the model flattens the input with `view`
 
     @staticmethod
     def at(node: Node) -> LayerNode | None:
         name = operation(node)
         if node.target is transposed_linear:
-            input, weight, bias = node.args
-            return LayerNode(node, "linear", input, weight, bias, transposed=True)
+            input, weight, bias, flatten = node.args
+            return LayerNode(node, "linear", input, weight, bias, transposed=True, views_input=flatten == "view")
         if name == "linear" or name in TORCH_CONVOLUTIONS:
             defaults = {} if name == "linear" else TORCH_CONVOLUTIONS[name].defaults
             given = arguments(node, ("input", "weight", "bias", *defaults))
@@ -43,13 +47,26 @@ class LayerNode:
                 return LayerNode(node, name, given["input"], given["weight"], given.get("bias"), geometry)
         elif name in ("addmm", "matmul") and not node.kwargs and not mutates(node):
             *_, input, weight = node.args
+            is_mm = family_name(node) == "mm"
             if name == "addmm" and len(node.args) == 3 and is_weight(transposed(weight) or weight):
-                return LayerNode(node, "linear", input, weight, node.args[0], transposed=True)
+                return LayerNode(node, "linear", input, weight, node.args[0], transposed=True, needs_matrices=True)
             if name == "matmul" and is_weight(transposed(weight)):  # Falcon's `x @ self.weight.T`
-                return LayerNode(node, "linear", input, weight, transposed=True)
+                return LayerNode(node, "linear", input, weight, transposed=True, needs_matrices=is_mm)
             if name == "matmul" and is_weight(weight):
-                return LayerNode(node, "matmul", input, weight)
+                return LayerNode(node, "matmul", input, weight, needs_matrices=is_mm)
         return None
+
+    def accepts(self, input: Tensor, weight: object, bias: object) -> bool:
+        """False where the model's own call might raise. The fused ops take more, such as a float32 bias."""
+        if not isinstance(weight, Tensor) or ((self.transposed or self.needs_matrices) and weight.dim() != 2):
+            return False
+        if input.dim() != 2 and (self.needs_matrices or (self.views_input and not input.is_contiguous())):
+            return False
+        if not isinstance(bias, Tensor):
+            return bias is None
+        if bias.dtype != weight.dtype and autocast_dtype(input) is None:
+            return False
+        return bias.dim() == 1 or input.dim() == 2
 
     @property
     def path(self) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument
 
+from fusedact.compat import TRACING_TYPES
 from fusedact.ir import LINEAR
 from fusedact.ops.base import FUSED_DTYPES
 from fusedact.policy.chains import lacks_rms_norm_kernel
@@ -20,6 +21,8 @@ from fusedact.rewrite.patterns.nodes import cast_to, is_from_weights, is_number,
 from fusedact.rewrite.patterns.parts import Draft, Operands, is_dense
 from fusedact.rewrite.patterns.step import Step
 
+_EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
+
 
 def rms_norm_at(mean: Node) -> Chain | None:
     """`x * rsqrt(mean(x ** 2) + eps)` around this mean, with a weight and the casts on either side of that."""
@@ -27,10 +30,10 @@ def rms_norm_at(mean: Node) -> Chain | None:
         return None
     total, eps = _then(mean, "add")
     root = only_user(total) if total and is_number(eps) else None
-    if root is None or operation(root) not in ("rsqrt", "sqrt"):
+    if root is None or (exponent := _exponent(root)) not in (-0.5, 0.5):
         return None
-    normalized, scaled = _then(root, "mul" if operation(root) == "rsqrt" else "div")
-    if normalized is None or not isinstance(scaled, Node) or (operation(root) == "sqrt" and normalized.args[0] is root):
+    normalized, scaled = _then(root, "mul" if exponent == -0.5 else "div")
+    if normalized is None or not isinstance(scaled, Node) or (exponent == 0.5 and normalized.args[0] is root):
         return None
     core = {node for node in (mean.args[0], mean, total, root, normalized) if isinstance(node, Node)}
     widenings = {node for node in (squared, scaled) if _is_private_widening(node, core)}
@@ -56,10 +59,18 @@ def _is_over_last_axis(mean: Node) -> bool:
     )
 
 
-def _squared(node: Argument) -> Node | None:
-    if not isinstance(node, Node) or node.kwargs or not node.args or not isinstance(base := node.args[0], Node):
+def _exponent(node: Node) -> float | None:
+    """The power to which the node raises its first argument, if that is all it does."""
+    if node.kwargs or not node.args or not isinstance(node.args[0], Node):
         return None
-    return base if (operation(node), *node.args[1:]) in [("square",), ("pow", 2), ("mul", base)] else None
+    name, (base, *others) = operation(node) or "", node.args
+    if name == "pow" and len(others) == 1 and is_number(others[0]):
+        return others[0]
+    return 2 if name == "mul" and others == [base] else _EXPONENTS.get(name)
+
+
+def _squared(node: Argument) -> Node | None:
+    return node.all_input_nodes[0] if isinstance(node, Node) and _exponent(node) == 2 else None
 
 
 def _then(node: Node, name: str) -> tuple[Node | None, Argument]:
@@ -88,7 +99,9 @@ class RMSNormStep(Step):
 
     def draft(self, operands: Operands) -> Draft | None:
         input, weight = operands["input"], operands.get("weight")
-        if not is_plain(input) or not input.dim() or not input.numel() or input.stride(-1) != 1 or 0 in input.stride():
+        if not is_plain(input) and type(input) not in TRACING_TYPES:
+            return None
+        if not input.dim() or not input.numel() or input.stride(-1) != 1 or 0 in input.stride():
             return None
         if weight is not None and not (is_dense(weight) and weight.shape == input.shape[-1:]):
             return None
@@ -106,13 +119,21 @@ class RMSNormStep(Step):
         # PyTorch's kernel takes one dtype. To round Gemma's float32 `1 + weight` would add to the error.
         if dtype != input.dtype or (weight is not None and weight.dtype != input.dtype):
             input, weight = input.float(), None if weight is None else weight.float()
-        if input.is_contiguous():
-            output = F.rms_norm(input, input.shape[-1:], weight, operands["eps"])
-        else:  # the arithmetic keeps the order of the input's axes in memory, and the kernel's result is contiguous
-            order = [*sorted(range(input.dim() - 1), key=input.stride, reverse=True), input.dim() - 1]
-            output = F.rms_norm(input.permute(order), input.shape[-1:], weight, operands["eps"])
-            output = output.permute([order.index(axis) for axis in range(input.dim())])
+        if autocast_dtype(input) is None:
+            output = _rms_norm(input, weight, operands["eps"])
+        else:
+            with torch.autocast(input.device.type, enabled=False):  # it would make a float32 copy, which backward keeps
+                output = _rms_norm(input, weight, operands["eps"])
         return output if output.dtype == dtype else output.to(dtype)
+
+
+def _rms_norm(input: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Like the arithmetic, it keeps the order of the input's axes in memory. The kernel's result is contiguous."""
+    if input.is_contiguous():
+        return F.rms_norm(input, input.shape[-1:], weight, eps)
+    order = [*sorted(range(input.dim() - 1), key=input.stride, reverse=True), input.dim() - 1]
+    output = F.rms_norm(input.permute(order), input.shape[-1:], weight, eps)
+    return output.permute([order.index(axis) for axis in range(input.dim())])
 
 
 def _result_dtype(operands: Operands) -> torch.dtype | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument
 
+from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.misses import Miss, MissKind
@@ -29,7 +29,11 @@ from fusedact.rewrite.patterns.norm import Statistics, arithmetic_batch_norm
 from fusedact.rewrite.patterns.parts import Draft, Part
 from fusedact.rewrite.patterns.spelling import Spelling, spellings
 
-_WIDENED_BY_CUDA_AUTOCAST = {"pow", "square", "softplus"}
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
+# A GPU's autocast runs these in float32, unless they work in place. It leaves `r * r` as it is.
+_WIDENED_BY_AUTOCAST = {"pow", "square", "relu_squared", "softplus", "rsqrt", "reciprocal"}
+_WIDENED_BY_AUTOCAST |= {"exp", "expm1", "log", "log1p", "tan", "asin", "acos", "sinh", "cosh"}
 
 
 class FoldedNormPart(Part):
@@ -53,10 +57,9 @@ class FoldedNormPart(Part):
 
     def bind(self, draft: Draft, *values: Any) -> bool:
         draft.operands[self.stage] = statistics = Statistics(*values)
-        shape = (draft.channels(),)
-        if self.is_arithmetic:  # unlike PyTorch's, it would broadcast and promote
-            return all(tensor.shape == shape and tensor.dtype == draft.dtype for tensor in statistics.tensors)
-        return statistics.running_mean.shape == shape
+        kinds, shape = {(tensor.shape, tensor.dtype) for tensor in statistics.tensors}, (draft.channels(),)
+        # PyTorch's norm takes float32 beside any input. Arithmetic would promote the result.
+        return kinds == {(shape, draft.dtype)} or (kinds == {(shape, torch.float32)} and not self.is_arithmetic)
 
 
 class OutputNormPart(FoldedNormPart):
@@ -82,6 +85,8 @@ class _BinaryPart(Part):
 
     def finish(self, output: Tensor, *values: Any) -> Tensor:
         (operand,) = values
+        if self.in_place and self.finishes and operand.shape != output.shape:
+            return operand.add_(output)  # PyTorch's own error: a sum in place cannot enlarge its target
         if not isinstance(operand, Tensor) or operand.stride() == output.stride() or _same_order(operand, output):
             return output
         return (operand.detach() + output.detach()).copy_(output)
@@ -129,7 +134,7 @@ class ScalePart(_BinaryPart):
     def bind(self, draft: Draft, *values: Any) -> bool:
         (factor,) = values
         if is_number(factor):
-            if not math.isfinite(factor):  # inf * (a + b) is not inf * a + inf * b
+            if not abs(factor) <= _LARGEST_FLOAT32:  # `0 / 1e-40` is 0, but in float32 `0 * 1e40` is NaN
                 return False
         elif (factor := draft.aligned(factor)) is not None and factor.dtype in (draft.input_dtype, torch.float32):
             draft.dtype = self.result_dtype(draft.dtype, factor)
@@ -192,7 +197,7 @@ class ActivationPart(Part):
         slope = {} if spelling.prelu_weight is None else {"prelu_weight": spelling.prelu_weight}
         super().__init__(spelling.nodes, **slope)
         self.activation = spelling.activation
-        self._widens = len(self.nodes) > 1 and any(operation(node) in _WIDENED_BY_CUDA_AUTOCAST for node in self.nodes)
+        self._may_widen = not _WIDENED_BY_AUTOCAST.isdisjoint([self.activation.name, *map(operation, self.nodes)])
 
     def __str__(self) -> str:
         return str(self.activation)
@@ -204,14 +209,17 @@ class ActivationPart(Part):
 
     def bind(self, draft: Draft, *values: Any) -> bool:
         draft.operands["activation"] = self.activation
-        if self._widens and draft.operands["input"].is_cuda and torch.is_autocast_enabled("cuda"):
-            return False
+        input = draft.operands["input"]
+        if self._may_widen and draft.dtype.itemsize < 4 and not input.is_cpu and autocast_dtype(input) is not None:
+            return False  # the result's dtype depends on the spelling
         return all(self._bind_slope(draft, slope) for slope in values) if values else True
 
     @staticmethod
     def _bind_slope(draft: Draft, slope: Tensor) -> bool:
         draft.operands["prelu_weight"] = slope
-        if slope.dim() > 1 or draft.dtype != draft.input_dtype:  # PReLU refuses the first, and autocast narrows again
+        # Autocast narrows PReLU's input, as it does a layer's. Without it, PReLU takes one dtype.
+        dtype = autocast_dtype(draft.operands["input"]) or slope.dtype
+        if slope.dim() > 1 or not dtype == draft.dtype == draft.input_dtype:
             return False
         return slope.numel() == 1 or (draft.channels_first if draft.layer is None else draft.channels() is not None)
 

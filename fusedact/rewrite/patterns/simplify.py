@@ -11,13 +11,14 @@ from torch.fx import Graph, Node
 
 from fusedact.rewrite.capture.facts import dtype_of
 from fusedact.rewrite.capture.operations import DROPOUTS, arguments, mutates
-from fusedact.rewrite.patterns.nodes import between, cast_to, is_pure, only_user, operation, reads
+from fusedact.rewrite.patterns.nodes import between, cast_to, is_number, is_pure, only_user, operation, reads
 from fusedact.rewrite.patterns.norm import arithmetic_batch_norm
 
 
-def transposed_linear(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A linear layer whose weight is (in, out), as in GPT-2."""
-    return torch.addmm(bias, input.reshape(-1, input.size(-1)), weight).view(*input.shape[:-1], weight.size(1))
+def transposed_linear(input: Tensor, weight: Tensor, bias: Tensor, flatten: str) -> Tensor:
+    """A linear layer whose weight is (in, out), as in GPT-2. `flatten` is "view" or "reshape"."""
+    rows = getattr(input, flatten)(-1, input.size(-1))
+    return torch.addmm(bias, rows, weight).view(*input.shape[:-1], weight.size(1))
 
 
 def simplify(graph: Graph) -> list[Node]:
@@ -44,6 +45,8 @@ def _is_idle_dropout(node: Node) -> bool:
     if operation(node) not in DROPOUTS or not node.args:
         return False
     given = arguments(node, ("input", "p", "training"))
+    if is_number(given["p"]) and not 0 <= given["p"] <= 1:  # PyTorch refuses it, in eval mode too
+        return False
     return given["p"] == 0 or given.get("training") is False
 
 
@@ -116,7 +119,7 @@ def _restore_linear(product: Node) -> None:
         and _keeps_leading_axes(input, rows, result)
     ):
         result.op, result.target, result.kwargs = "call_function", transposed_linear, {}
-        result.args = (input, weight, bias)
+        result.args = (input, weight, bias, operation(rows))
         product.graph.erase_node(product)
         product.graph.erase_node(rows)
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fusedact import functional
+from fusedact import compat, functional
 from fusedact.dispatch import dispatch
-from fusedact.errors import ArgumentError
+from fusedact.errors import ArgumentError, ArgumentValueError
 from fusedact.ops.convolution import Convolution
 from fusedact.ops.layer import Layer
 from fusedact.policy.chains import already_in_place, too_small_to_fold
-from fusedact.policy.routing import autocast_dtype
+from fusedact.policy.routing import autocast_dtype, is_plain
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.blocks import BLOCK_OPERANDS
 from fusedact.rewrite.patterns.chains import Chain
@@ -38,12 +38,11 @@ class LayerStep(Step):
     def __init__(self, chain: Chain) -> None:
         super().__init__(chain)
         (layer,) = chain.layers
-        self.geometry, self.transposed = layer.geometry, layer.transposed
+        self.geometry, self.transposed, self._accepts = layer.geometry, layer.transposed, layer.accepts
         self._outputs_axis = int(layer.transposed or chain.op == "matmul" or "transpose" in chain.op)  # of the weight
         # A norm written as arithmetic computes its scale and shift in eager too, so folding it costs nothing more.
-        folded: list[Part] = [
-            part for part in chain.parts if isinstance(part, FoldedNormPart) and not part.is_arithmetic
-        ]
+        norms = [part for part in chain.parts if isinstance(part, FoldedNormPart)]
+        folded: list[Part] = [part for part in norms if not part.is_arithmetic]
         folded += [part for part in chain.parts if part.stage == "scale" and layer.bias is not None]
         self._folds = bool(folded)
         self._without_folds = [each for each in self._attempts if not any(part in folded for part, _ in each.parts)]
@@ -69,9 +68,11 @@ class LayerStep(Step):
         return attempts
 
     def draft(self, operands: Operands) -> Draft | None:
-        input, weight, layer = operands["input"], operands["weight"], self.layer
-        if not isinstance(weight, Tensor) or (self.transposed and weight.dim() != 2):
+        input, weight, bias, layer = operands["input"], operands["weight"], operands["bias"], self.layer
+        if not self._accepts(input, weight, bias):
             return None
+        if self.geometry and bias is not None and bias.shape != (layer.channels(input, weight),):
+            return None  # the fused op would broadcast it
         if self.transposed:
             operands["weight"] = weight.t()
         rank = len(layer.product_shape(input.shape, weight.shape)) if self.op == "matmul" else input.dim()
@@ -90,6 +91,8 @@ class LayerStep(Step):
         operands, factor = dict(operands), operands.get("scale")
         scale, bias = fold(operands["bias"], *operands.pop("norm")) if "norm" in operands else (None, operands["bias"])
         if factor is not None:
+            if bias is not None and not _distributes(factor, compute_dtype(operands["input"])):
+                raise ArgumentValueError("the scale cannot be applied to the product and the bias separately")
             align = self.layer.aligned if isinstance(factor, Tensor) and factor.dim() else lambda operand: operand
             scale = factor if scale is None else align(scale) * factor
             bias = None if bias is None else align(bias.float() if bias.element_size() < 4 else bias) * factor
@@ -100,20 +103,31 @@ class LayerStep(Step):
         return operands | {"scale": scale, "bias": bias}
 
 
+def _distributes(factor: Tensor | float, dtype: torch.dtype) -> bool:
+    """Whether `z * factor + bias * factor` surely equals `(z + bias) * factor`. Where they overflow, it may be NaN."""
+    limit = math.sqrt(torch.finfo(dtype).max) if dtype.is_floating_point else 0
+    if not isinstance(factor, Tensor):
+        return abs(factor) <= limit
+    if not (factor.is_cpu and is_plain(factor)):  # reading it would wait for the GPU, or break a compiled graph
+        return False
+    with compat.modes_disabled():
+        return bool((factor.detach().abs() <= limit).all())
+
+
 class BlockStep(Step):
     """An MLP or a gated MLP."""
 
     def __init__(self, chain: Chain) -> None:
         super().__init__(chain)
         self._function = getattr(functional, chain.op)
-        names = zip(BLOCK_OPERANDS[chain.op], chain.layers)
-        self._transposed = [weight for (weight, _), layer in names if layer.transposed]
+        self._layers = list(zip(BLOCK_OPERANDS[chain.op], chain.layers))
 
     def draft(self, operands: Operands) -> Draft | None:
-        for name in self._transposed:
-            if operands[name].dim() != 2:
+        for (weight, bias), layer in self._layers:
+            if not layer.accepts(operands["input"], operands[weight], operands[bias]):
                 return None
-            operands[name] = operands[name].t()
+            if layer.transposed:
+                operands[weight] = operands[weight].t()
         dtype = compute_dtype(operands["input"])
         return Draft(operands, dtype, dtype, dtype, operands["input"].dim())
 
@@ -172,6 +186,9 @@ class GroupNormStep(NormStep):
     def draft(self, operands: Operands) -> Draft | None:
         input = operands["input"]
         widens = not input.is_cpu and autocast_dtype(input) is not None
+        parameters = [operands[name] for name in ("weight", "bias") if isinstance(operands[name], Tensor)]
+        if not (widens or input.is_cpu) and any(each.dtype != input.dtype for each in parameters):
+            return None  # only a CPU's kernel is sure to take mixed dtypes
         dtype = torch.promote_types(input.dtype, torch.float32) if widens else input.dtype
         return Draft(operands, dtype, dtype, dtype, input.dim(), channels_first=True)
 

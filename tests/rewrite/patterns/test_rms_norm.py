@@ -15,6 +15,10 @@ def normalized(x):
     return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3)
 
 
+def with_pow(x):
+    return x * torch.pow(x.pow(2).mean(-1, keepdim=True) + 1e-3, -0.5)
+
+
 def t5(x, weight):
     variance = x.to(torch.float32).pow(2).mean(-1, keepdim=True)
     return weight * (x * torch.rsqrt(variance + 1e-3)).to(weight.dtype)
@@ -26,6 +30,8 @@ SPELLINGS = {
     "gpt-oss": lambda x, weight: (weight * normalized(x.float())).to(x.dtype),
     "t5": t5,
     "division": lambda x, weight: x / ((x * x).mean(dim=-1, keepdim=True) + 1e-3).sqrt() * weight,
+    "gemma 3n": lambda x, weight: (with_pow(x.float()) * weight.float()).type_as(x),
+    "half power": lambda x, weight: x / (x.square().mean(-1, keepdim=True) + 1e-3) ** 0.5 * weight,
     "no weight": lambda x, weight: normalized(x.float()).type_as(x),
 }
 
@@ -62,6 +68,9 @@ def test_error_is_no_larger_than_the_originals(name, weight_dtype):
         lambda x, w: w * x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 1e-3),
         lambda x, w: w * (x * torch.rsqrt(x.pow(2).mean(-1) + 1e-3)),
         lambda x, w: w * (x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + 1e-3)),
+        lambda x, w: w * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-3) ** 0.5),
+        lambda x, w: w * (x / (x.pow(2).mean(-1, keepdim=True) + 1e-3) ** -0.5),
+        lambda x, w: w * (x * 0.5 ** (x.pow(2).mean(-1, keepdim=True) + 1e-3)),
         lambda x, w: w * (x.flip(0) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3)),
         lambda x, w: w * (torch.sqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3) / x),
         lambda x, w: w * x.mul_(torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3)),
