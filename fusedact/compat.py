@@ -268,6 +268,11 @@ def is_dynamo_wrapper(function: Callable[..., Any]) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+def is_compiled_function(function: Callable[..., Any]) -> bool:
+    """Whether torch.compile returned it."""
+    return is_dynamo_wrapper(function) and not getattr(function, "_torchdynamo_disable", False)
+
+
 def compile_with_inductor(
     graph: torch.fx.GraphModule, inputs: Any, mode: str, options: dict[str, Any]
 ) -> Callable[..., Any]:

@@ -90,7 +90,9 @@ def _likely_calls(module: nn.Module, method: str) -> Iterator[tuple[Args, Kwargs
     positional = sum(parameter.kind < parameter.VAR_POSITIONAL for parameter in required)
     keywords = [parameter.name for parameter in required if parameter.kind is parameter.KEYWORD_ONLY]
     weight = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.empty(0))
-    for rank in (None, 4, 3, 2, 5):
+    # InstanceNorm3d accepts four axes too, as a volume without a batch, and no chain crosses its `squeeze`.
+    has_volumes = any(isinstance(child, nn.InstanceNorm3d) for child in module.modules())
+    for rank in (None, 5, 4, 3, 2) if has_volumes else (None, 4, 3, 2, 5):
         tensor = Guess(weight.dtype, weight.device, rank)
         yield (tensor,) * max(positional, not keywords), dict.fromkeys(keywords, tensor)
 

@@ -34,7 +34,7 @@ class Skipped:
     name: str
     reason: str
     advice: str = field(default="", compare=False)
-    has_activation: bool = field(default=True, compare=False)  # False where no activation seems to be left unfused
+    has_activation: bool = field(default=True, compare=False)  # an activation is known to follow it unfused
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +45,7 @@ class Report:
         fused: One entry for each chain, in the model's order. Each has the `name` of its first layer, the names of all
             its `layers`, and a `pattern`. Given inputs, it also has the `route` that it took and the `reason`.
         skipped: The `name`, the `reason` and some `advice` for each layer or module that was left alone for a cause.
-            Those that leave an activation unfused come first, and have `has_activation`.
+            Those that are known to leave an activation unfused come first, and have `has_activation`.
         applied: False where the model is not fused, and the report says what `fuse` would do.
         frozen: Whether the model was fused with `freeze=True`.
         difference: Given inputs, the largest absolute difference from the unfused model's output. It is None if
@@ -58,7 +58,7 @@ class Report:
         >>> [(chain.layers, chain.pattern) for chain in report.fused]
         [(('0', '2'), 'mlp[relu]')]
         >>> [(entry.name, entry.reason) for entry in report.skipped]
-        [('2', 'the LayerNorm `3` lies between it and its activation')]
+        [('2', 'the LayerNorm `3` lies between it and its relu')]
         >>> report.applied, report.difference < 1e-5
         (False, True)
     """
@@ -71,14 +71,14 @@ class Report:
     layers: tuple[str, ...] = field(default=(), compare=False)  # all of the model's, fused or not
 
     def __repr__(self) -> str:
-        major = [_Row(entry.name, f"{entry.reason}\n{entry.advice}") for entry in self.skipped if entry.has_activation]
-        minor = [_Row(entry.name, entry.reason) for entry in self.skipped if not entry.has_activation]
+        major = [_Row(row.name, f"{row.reason}\n{row.advice}") for row in self.skipped if row.has_activation]
+        minor = [_Row(row.name, f"{row.reason}\n{row.advice}") for row in self.skipped if not row.has_activation]
         declined = [_Row(chain.label, chain.reason or "") for chain in self.fused if chain.route == "unfused"]
         sections = {
             "Fused" if self.applied else "Would be fused": _table(self.fused),
             "Skipped, with an activation left unfused": _paragraphs(major),
             "Ran as plain PyTorch on these inputs": _paragraphs(declined),
-            "Skipped, with little to gain": _paragraphs(minor),
+            "Left alone": _paragraphs(minor),
         }
         blocks = ["\n".join([f"{title}:", *lines]) for title, lines in sections.items() if lines]
         return "\n\n".join(["\n".join(self._summary()), *blocks])
@@ -89,9 +89,9 @@ class Report:
         covered = f"{len(fused)} of {_count(len(fused.union(self.layers)), 'layer')}"
         covered += f" and {_count(len(norms), 'norm')}" if norms else ""
         skipped = sum(entry.has_activation for entry in self.skipped)
-        left = f"{_count(skipped, 'layer')} with an activation" if skipped else "no layer with an activation"
         fuses, skips = ("Fused", "Skipped") if self.applied else ("Would fuse", "Would skip")
-        yield f"{fuses} {_count(len(self.fused), 'chain')}, with {covered}. {skips} {left}."
+        left = f" {skips} {_count(skipped, 'layer')} with an activation." if skipped else ""
+        yield f"{fuses} {_count(len(self.fused), 'chain')}, with {covered}.{left}"
         if declined := sum(chain.route == "unfused" for chain in self.fused):
             yield f"On these inputs, {_count(declined, 'chain')} ran as plain PyTorch."
         if self.frozen:

@@ -3,34 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from torch import Tensor, nn
 
 from fusedact.compat import MODULES_OBSTACLE
+from fusedact.policy.comparison import difference
 from fusedact.policy.options import record
 from fusedact.rewrite.capture.classes import exactly_tested
 from fusedact.rewrite.capture.decorators import BODY
 from fusedact.rewrite.capture.marks import SITE
 from fusedact.rewrite.capture.paths import join, lineage
-from fusedact.rewrite.capture.refusal import Refusal
+from fusedact.rewrite.capture.tracer import is_layer
 from fusedact.rewrite.install.model import check_model, rewrite, survey, unfuse
-from fusedact.rewrite.install.plans import MethodPlan
+from fusedact.rewrite.install.plans import MethodPlan, trace_method
 from fusedact.rewrite.install.sites import Settings, Site
 from fusedact.rewrite.patterns.nodes import FUSED_NORMS
 from fusedact.rewrite.patterns.step import Step, observer
-from fusedact.rewrite.report import reasons
 from fusedact.rewrite.report.diagnosis import Diagnosis
 from fusedact.rewrite.report.entries import Fused, Report, Skipped
-from fusedact.rewrite.report.signs import layer_names
-from fusedact.rewrite.report.trial import largest_difference, trial_outputs
+from fusedact.rewrite.report.reasons import bypassed, left_whole, refused
+from fusedact.rewrite.report.trial import trial_outputs
 
 Chains = dict[Step, Fused]
 Entry = TypeVar("Entry", Fused, Skipped)
+
+_UNTRACED = "its forward cannot be traced: it"
+_NO_PRODUCTS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RNNBase, nn.ParameterDict, nn.ParameterList)
 
 
 def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
@@ -65,7 +68,7 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
         <BLANKLINE>
         Skipped, with an activation left unfused:
           *.0  x2
-              The Dropout `1` lies between it and its activation.
+              The Dropout `1` lies between it and its relu.
               PyTorch draws the mask, so that seeded runs repeat. The chain is fused in eval mode, or with p=0.
     """
     check_model(model)
@@ -73,18 +76,29 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
         return Report([], [Skipped("", MODULES_OBSTACLE)], applied=False, frozen=False)
     sites = _sites(model)
     settings = next((site.settings for site in sites.values()), Settings())
-    diagnosis, difference = Diagnosis(model, settings), None
-    chains = _inspect(model, settings, diagnosis, is_applied=bool(sites))
+    chains, rows = _preview(model, settings, is_applied=bool(sites))
+    distance = None
     if args or kwargs:
+        previewed = chains.values()
         with contextlib.ExitStack() as undo:
             if not sites:
                 undo.callback(unfuse, model)
                 rewrite(model, settings)
-            chains, difference = _observe(model, chains, diagnosis, args, kwargs)
-    layers = tuple(layer_names(model))
+            chains, distance = _observe(model, args, kwargs)
+            rows += _idle(model, previewed, chains)
+    layers = _layer_names(model)
     fused = _labelled(_in_order(dict.fromkeys(chains.values()), model), layers)  # each arm of a branch has a copy
-    skipped = sorted(_in_order(_still_true(diagnosis, chains), model), key=lambda row: not row.has_activation)
-    return Report(fused, skipped, bool(sites), settings.freeze, difference, layers)
+    skipped = sorted(_in_order(_standing(rows, chains, layers), model), key=lambda row: not row.has_activation)
+    return Report(fused, skipped, bool(sites), settings.freeze, distance, layers)
+
+
+def _layer_names(model: nn.Module) -> tuple[str, ...]:
+    """The linear layers and convolutions. A wrapper, such as LoRA's, is not one besides those that it holds."""
+    found = {name: module for name, module in model.named_modules() if is_layer(module)}
+    # A parametrized layer's original weight lies in a child of its own.
+    names = [name for name in found if "parametrizations" not in name.split(".")]
+    wrappers = {outer for name in names if name for outer in ["", *lineage(name)][:-1]}
+    return tuple(name for name in names if name not in wrappers and not isinstance(found[name], _NO_PRODUCTS))
 
 
 def _sites(model: nn.Module) -> dict[nn.Module, Site]:
@@ -94,49 +108,55 @@ def _sites(model: nn.Module) -> dict[nn.Module, Site]:
 def _entries(name: str, plan: MethodPlan) -> Chains:
     chains = {}
     for fusion in plan.fusions:
-        layers, is_norm = (
-            tuple(join(name, layer) for layer in fusion.layers),
-            fusion.step.op in (*FUSED_NORMS, "rms_norm"),
-        )
+        layers = tuple(join(name, layer) for layer in fusion.layers)
+        is_norm = fusion.step.op in (*FUSED_NORMS, "rms_norm")
         chains[fusion.step] = Fused(layers[0], layers, fusion.pattern, is_norm=is_norm)
     return chains
 
 
-def _inspect(model: nn.Module, settings: Settings, diagnosis: Diagnosis, is_applied: bool) -> Chains:
-    """Parents come first, so that a child's own account of its layers has the last word."""
+def _preview(model: nn.Module, settings: Settings, is_applied: bool) -> tuple[Chains, list[Skipped]]:
+    """The chains of each module's likeliest call, and rows for what is in their way. Parents come first."""
     chains: Chains = {}
+    rows: list[Skipped] = []
     covered: set[str] = set()  # the modules for which an ancestor has spoken
-    tested = exactly_tested(model)
+    modules, tested = dict(model.named_modules(remove_duplicate=False)), exactly_tested(model)
     for name, module in model.named_modules():
-        site = vars(module).get(SITE)
         if name in covered:
             continue
-        if reason := reasons.left_whole(module, is_excluded=site is None and settings.excludes(name)):
-            diagnosis.add_whole(name, reason)
-            covered.update(path for path, child in module.named_modules(prefix=name) if SITE not in vars(child))
+        site = vars(module).get(SITE) or Site(name, settings)
+        if row := left_whole(name, module, is_excluded=SITE not in vars(module) and settings.excludes(name)):
+            rows.append(row)
+            covered.update(path for path, _ in module.named_modules(prefix=name))
             continue
-        for method, plan in survey(module, site or Site(name, settings)):
+        for method, plan in survey(module, site):
             if plan.failure:
                 if method.removesuffix(BODY) == "forward":
-                    diagnosis.add_untraceable(name, plan.failure)
+                    rows.append(refused(name, _UNTRACED, plan.failure, module))
                 continue
-            diagnosis.examine(name, method)
-            if plan.fusions and (reason := reasons.bypassed(module, method.removesuffix(BODY), is_applied, tested)):
+            rows += Diagnosis(name, trace_method(module, method, excluded=site.excludes), modules).rows()
+            if plan.fusions and (row := bypassed(module, method.removesuffix(BODY), is_applied, tested)):
                 for step, chain in _entries(name, plan).items():
-                    diagnosis.add(chain.name, reason, has_activation=step.activation is not None)
+                    rows.append(replace(row, name=chain.name, has_activation=step.activation is not None))
             else:
                 chains |= _entries(name, plan)
                 covered.update(join(name, path) for path in plan.inlined)
-    return chains
+    return chains, rows
 
 
-def _still_true(diagnosis: Diagnosis, chains: Chains) -> list[Skipped]:
-    """A plan for real inputs, or a parent's, may fuse an activation that a module's own preview could not."""
+def _standing(rows: list[Skipped], chains: Chains, layers: tuple[str, ...]) -> Iterable[Skipped]:
+    """One row for each name, unless a chain contradicts it: another trace may have seen more than the row's did."""
+    fused = {name for chain in chains.values() for name in chain.layers}
     activated = {
         name for step, chain in chains.items() if step.activation for name in chain.layers[:-1] or chain.layers
     }
     norms = {chain.name for chain in chains.values() if chain.is_norm}
-    return [row for row in diagnosis.rows.values() if row.name not in (activated if row.has_activation else norms)]
+    with_plain_layers = {outer for name in layers if name not in fused for outer in ["", *lineage(name)]}
+    standing: dict[str, Skipped] = {}
+    for row in sorted(rows, key=lambda row: row.has_activation):
+        is_moot = row.reason.startswith(_UNTRACED) and row.name not in with_plain_layers
+        if not is_moot and row.name not in (activated if row.has_activation else norms):
+            standing[row.name] = row
+    return standing.values()
 
 
 def _labelled(chains: list[Fused], layers: tuple[str, ...]) -> list[Fused]:
@@ -152,7 +172,7 @@ def _labelled(chains: list[Fused], layers: tuple[str, ...]) -> list[Fused]:
             return parent
         return join(parent, "{" + ",".join(layer[len(parent) :].lstrip(".") for layer in chain.layers) + "}")
 
-    return [dataclasses.replace(chain, label=label(chain)) for chain in chains]
+    return [replace(chain, label=label(chain)) for chain in chains]
 
 
 def _in_order(entries: Iterable[Entry], model: nn.Module) -> list[Entry]:
@@ -160,9 +180,7 @@ def _in_order(entries: Iterable[Entry], model: nn.Module) -> list[Entry]:
     return sorted(entries, key=lambda entry: order.get(entry.name, order.get(entry.name.rpartition(".")[0], 0)))
 
 
-def _observe(
-    model: nn.Module, previewed: Chains, diagnosis: Diagnosis, args: Sequence[object], kwargs: Mapping[str, object]
-) -> tuple[Chains, float | None]:
+def _observe(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Chains, float | None]:
     """The chains that ran on these inputs, with their routes, and the largest difference from the unfused model."""
     routes: dict[Step, dict[tuple[str, str], None]] = defaultdict(dict)
 
@@ -188,17 +206,28 @@ def _observe(
             vars(module)[SITE] = site
 
     chains: Chains = {}
-    failures: dict[str, Refusal] = {}  # by module
+    for name, plan in _plans(model):
+        for step, chain in _entries(name, plan).items():
+            if step in routes:
+                route, reason = (" / ".join(dict.fromkeys(column)) for column in zip(*routes[step]))
+                chains[step] = replace(chain, route=route, reason=reason)
+    distances = [difference(ours.cpu(), theirs.cpu()).element for ours, theirs in zip(outputs, expected)]
+    return chains, max(distances, default=None)
+
+
+def _plans(model: nn.Module) -> Iterator[tuple[str, MethodPlan]]:
+    """The plans that real calls have made, with the names of their modules."""
     for name, module in model.named_modules():
-        for plan in itertools.chain(*sites[module].plans.values()) if module in sites else ():
-            failures |= {name: plan.failure} if plan.failure else {}
-            for step, chain in _entries(name, plan).items():
-                if step in routes:
-                    route, reason = (" / ".join(dict.fromkeys(column)) for column in zip(*routes[step]))
-                    chains[step] = dataclasses.replace(chain, route=route, reason=reason)
-    ran = {layer for chain in chains.values() for layer in chain.layers}
-    for step, chain in previewed.items():
-        if chain.name not in ran:
-            failure = next((failures[name] for name in reversed(["", *lineage(chain.name)]) if name in failures), None)
-            diagnosis.add(chain.name, reasons.idle(failure), has_activation=step.activation is not None)
-    return chains, max(map(largest_difference, outputs, expected), default=None)
+        if (site := vars(module).get(SITE)) is not None:
+            yield from ((name, plan) for plan in itertools.chain(*site.plans.values()))
+
+
+def _idle(model: nn.Module, previewed: Iterable[Fused], ran: Chains) -> Iterator[Skipped]:
+    """Rows for the chains that the inputs did not reach, and for the methods that real calls could not trace."""
+    for name, plan in _plans(model):
+        if plan.failure:
+            yield refused(name, _UNTRACED, plan.failure, model.get_submodule(name))
+    layers = {layer for chain in ran.values() for layer in chain.layers}
+    for chain in previewed:
+        if chain.name not in layers:
+            yield Skipped(chain.name, "its chain did not run on these inputs", has_activation=False)

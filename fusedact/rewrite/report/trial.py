@@ -26,29 +26,29 @@ def trial_outputs(model: nn.Module, args: Sequence[object], kwargs: Mapping[str,
     """The tensors that the model returns for copies of these arguments."""
     copies = _Copies(model)
     args, kwargs = list(map(copies.of, args)), {name: copies.of(value) for name, value in kwargs.items()}
+    with leaving_no_trace(model):
+        return [tensor.detach().clone() for tensor in tensors_in(model(*args, **kwargs))]
+
+
+@contextlib.contextmanager
+def leaving_no_trace(model: nn.Module) -> Iterator[None]:
+    """Put back the model's state and the random number generators."""
     devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
-    with _restoring(model), torch.random.fork_rng(devices), _restoring_other_generators():
-        return [tensor.detach().clone() for tensor in _tensors_in(model(*args, **kwargs))]
+    with _restoring(model), torch.random.fork_rng(devices), contextlib.ExitStack() as undo:
+        # Models draw from these two for LayerDrop and SpecAugment.
+        undo.callback(random.setstate, random.getstate())
+        if (numpy := sys.modules.get("numpy")) is not None:
+            undo.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        yield
 
 
-def _tensors_in(output: object) -> Iterator[Tensor]:
+def tensors_in(output: object) -> Iterator[Tensor]:
     """Dense tensors with the output's values."""
     for leaf in tree_leaves(output):
         if dataclasses.is_dataclass(leaf):
-            yield from _tensors_in([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
+            yield from tensors_in([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
         elif isinstance(leaf, Tensor) and not leaf.is_meta:
             yield from leaf.unbind() if leaf.is_nested else [leaf if leaf.layout == torch.strided else leaf.to_dense()]
-
-
-def largest_difference(actual: Tensor, expected: Tensor) -> float:
-    """The largest absolute difference, where NaN equals NaN and is infinitely far from anything else."""
-    if actual.shape != expected.shape:  # as when rounding moves a detector's score across its threshold
-        return torch.inf
-    dtype = torch.promote_types(expected.dtype, torch.float64)
-    actual, expected = actual.cpu().to(dtype), expected.cpu().to(dtype)
-    differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
-    distances = (actual - expected)[differs].abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
-    return distances.max().item() if distances.numel() else 0.0
 
 
 class _Copies(TorchFunctionMode):
@@ -79,16 +79,6 @@ class _Copies(TorchFunctionMode):
             tensor = args[0]
             return tensor.detach().clone().requires_grad_(tensor.requires_grad) if tensor.is_leaf else tensor.clone()
         return function(*args, **kwargs or {})
-
-
-@contextlib.contextmanager
-def _restoring_other_generators() -> Iterator[None]:
-    """Python's and NumPy's, from which models draw for LayerDrop and SpecAugment."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        if (numpy := sys.modules.get("numpy")) is not None:
-            undo.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
-        yield
 
 
 @contextlib.contextmanager

@@ -73,7 +73,7 @@ HEADS = {
     "gated_mlp": (Gated, 2),
     "batch_norm": (lambda: nn.BatchNorm2d(8), 4),
     "group_norm": (lambda: nn.GroupNorm(2, 8), 4),
-    "instance_norm": (lambda: nn.InstanceNorm2d(8, affine=True), 4),
+    "instance_norm": (lambda: net(lambda self, x: F.instance_norm(x, weight=self.w), w=weight(8)), 4),
 }
 TAILS = {
     "silu": lambda self, z, r: F.silu(z),

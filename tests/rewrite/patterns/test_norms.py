@@ -166,6 +166,12 @@ def test_group_norm_on_a_gpu_keeps_channels_last_only_where_nothing_shows_it(
     assert (calls[0].problem.result.strides == x.stride()) == keeps_channels_last
 
 
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_instance_norm_of_any_rank(axes):
+    layers = getattr(nn, f"Conv{axes}d")(4, 4, 1, bias=False), getattr(nn, f"InstanceNorm{axes}d")(4), nn.LeakyReLU()
+    assert assert_same(*twins(nn.Sequential(*layers)), torch.randn(2, 4, *[5] * axes)) == ["group_norm"]
+
+
 @pytest.mark.parametrize("shape", [(4, 5), (3, 4, 5)])
 def test_instance_norm_with_and_without_a_batch(shape):
     assert_same(*twins(nn.Sequential(nn.InstanceNorm1d(4), nn.ReLU())), torch.randn(shape))

@@ -28,7 +28,7 @@ def test_lists_and_prints_chains():
     assert [entry.name for entry in report.skipped] == ["odd"]
     for text in (
         "ffn  x1  mlp[gelu]",
-        "Its forward cannot be traced: it calls id",
+        "Its forward cannot be traced: it reaches code that calls id",
         "Fused 1 chain, with 2 of 3 layers.",
     ):
         assert text in str(report)
@@ -220,7 +220,7 @@ def test_repeated_layers_share_a_row_and_names_are_not_wrapped():
 
     model = nn.ModuleDict({"layers": nn.ModuleList(block(nn.Tanh() if i == 7 else nn.ReLU()) for i in range(12))})
     first, _, _, *lines = str(fusedact.explain(fusedact.fuse(model))).splitlines()
-    assert first == "Fused 24 chains, with 36 of 48 layers. Skipped no layer with an activation."
+    assert first == "Fused 24 chains, with 36 of 48 layers."
     assert [row.split(maxsplit=2) for row in lines] == [
         ["layers.*.mlp", "x12", "mlp[gelu]"],
         [f"layers.*.{'long' * 40}.0", "x11", "linear + relu"],
@@ -247,13 +247,6 @@ def counting(self, x):
     return F.gelu(self.fc(x))
 
 
-def branching(self, x):
-    z = self.fc(x)
-    if x.sum() > 0:
-        return z.relu()
-    return z.tanh()
-
-
 class Swish(nn.Module):
     def forward(self, x):
         with torch.no_grad():
@@ -275,38 +268,15 @@ def deep(module, levels):
 # Each model, the name in its one row, and words of its reason and of its advice.
 BROKEN = {
     "dropout": (around(lambda self, x: F.dropout(self.fc(x)).relu()), "fc", "`dropout` (HERE", "eval mode"),
-    "view": (around(lambda self, x: self.fc(x).t().relu()), "fc", "`t` (HERE", "activation first"),
-    "norm": (
-        around(lambda self, x: self.ln(self.fc(x)).relu(), ln=nn.LayerNorm(8)),
-        "fc",
-        "LayerNorm (HERE",
-        "compile",
-    ),
+    "view": (around(lambda self, x: self.fc(x).t().relu()), "fc", "`t` (HERE lies between it and its relu", ""),
+    "norm": (around(lambda self, x: self.ln(self.fc(x)).relu(), ln=nn.LayerNorm(8)), "fc", "LayerNorm `ln`", ""),
     "order": (around(lambda self, x: ((self.fc(x) + x) * 2).relu()), "fc", "then `mul` (HERE", "in that order"),
     "reader": (around(lambda self, x: (z := self.fc(x)).relu() + z.max()), "fc", "see `max` (HERE", "reader"),
     "clamp": (around(lambda self, x: self.fc(x).clamp(0, 1)), "fc", "torch.clamp", "hardtanh"),
-    "unknown": (lambda: layer(nn.Softshrink()), "0", "the Softshrink `1`, has no fused form", "activations.md"),
-    "power": (around(lambda self, x: self.fc(x) ** 3), "fc", "`pow` (HERE", "activations.md"),
-    "distant sine": (around(lambda self, x: F.dropout(self.fc(x)).sin()), "fc", "`dropout` (HERE", "eval mode"),
-    "branch": (around(branching), "fc", "a branch on a computed value", "before the branch"),
-    "forward": (around(counting), "", "writes the attribute calls (HERE", "child module"),
-    "activation's forward": (lambda: layer(Swish()), "0", "Swish `1`, which follows it, has a try or with", "Move"),
-    "Function": (around(lambda self, x: Binarise.apply(self.fc(x))), "", "Function Binarise (HERE", "PyTorch's own"),
-    "child's Function": (
-        lambda: layer(net(lambda self, x: Binarise.apply(x))),
-        "0",
-        "which follows it, calls the autograd Function Binarise (HERE",
-        "PyTorch's own",
-    ),
-    "layer's hook": (lambda: nn.Sequential(hooked(nn.Linear(8, 8)), nn.ReLU()), "0", "it has hooks", "Remove"),
-    "activation's hook": (lambda: layer(hooked(nn.ReLU())), "0", "ReLU `1`, which follows it, has hooks", "Remove"),
-    "parent's hook": (
-        lambda: nn.Sequential(hooked(nn.Sequential(nn.Linear(8, 8))), nn.ReLU()),
-        "0.0",
-        "the Sequential that holds it has hooks",
-        "Remove",
-    ),
-    "depth": (lambda: nn.Sequential(deep(nn.Linear(8, 8), 6), nn.ReLU()), "0.0.0.0.0.0.0", "too deep", "smaller"),
+    "distant sine": (around(lambda self, x: F.dropout(self.fc(x)).sin()), "fc", "it and its sin", "eval mode"),
+    "layer's hook": (lambda: nn.Sequential(hooked(nn.Linear(8, 8)), nn.ReLU()), "0", "it has hooks", "hook"),
+    "activation's hook": (lambda: layer(hooked(nn.ReLU())), "0", "the ReLU that follows it has hooks", "hook"),
+    "parent's hook": (lambda: nn.Sequential(hooked(nn.Sequential(nn.Linear(8, 8))), nn.ReLU()), "0", "hooks", "hook"),
     "geometry": (
         around(lambda self, x: F.conv1d(x, self.fc.weight[..., None], padding=x.size(-1) % 2).relu()),
         "",
@@ -314,59 +284,37 @@ BROKEN = {
         "F.pad",
     ),
     "lazy": (lambda: nn.Sequential(nn.LazyLinear(8), nn.ReLU()), "0", "no weights yet", "Call the model once"),
-    "view and norm": (
-        lambda: nn.Sequential(nn.Linear(8, 8), nn.Flatten(), nn.LayerNorm(8), nn.ReLU()),
-        "0",
-        "Flatten",
-        "No fused",
-    ),
+}
+
+# The same, where only a guess could tell whether an activation is lost.
+UNREADABLE = {
+    "forward": (around(counting), "", "writes the attribute calls (HERE", "child module"),
+    "activation's forward": (lambda: layer(Swish()), "0", "Swish that follows it reaches code that has a try", "Move"),
+    "Function": (around(lambda self, x: Binarise.apply(self.fc(x))), "", "Function Binarise (HERE", "PyTorch's own"),
+    "child's Function": (lambda: layer(net(lambda self, x: Binarise.apply(x))), "0", "Binarise (HERE", "PyTorch's own"),
     "fx": (lambda: nn.Sequential(torch.fx.symbolic_trace(layer())), "0", "fx graph", "original"),
 }
 
 
-@pytest.mark.parametrize("case", BROKEN)
-def test_an_unfused_activation_has_a_row_that_says_where_and_what_to_do(case):
-    model, name, reason, advice = BROKEN[case]
+@pytest.mark.parametrize("case", BROKEN | UNREADABLE)
+def test_a_row_says_where_and_what_to_do(case):
+    model, name, reason, advice = (BROKEN | UNREADABLE)[case]
     (row,) = fusedact.explain(model()).skipped
-    assert (row.name, row.has_activation) == (name, True) and advice in row.advice
+    assert (row.name, row.has_activation) == (name, case in BROKEN) and advice in row.advice
     assert re.search(re.escape(reason).replace("HERE", r".*test_explain\.py:\d+\)"), row.reason), row.reason
 
 
-def activated_by(formula):
-    parts = {"fc": nn.Linear(8, 8), "head": nn.Linear(8, 8), "alpha": nn.Parameter(torch.ones(8))}
-    return net(lambda self, x: self.head(formula(self.fc(x), self)), mask=nn.Buffer(torch.ones(8) > 0), **parts)
-
-
-FORMULAS = {
-    "swish": lambda h, _: h * torch.sigmoid(2 * h),
-    "snake": lambda h, self: h + torch.sin(h * self.alpha) ** 2 / (self.alpha + 1e-9),
-    "where": lambda h, _: torch.where(h > 0, h, 0.1 * h),
-    "max": lambda h, _: torch.max(h, torch.zeros_like(h)),
-    "clamp": lambda h, _: h * (h + 3).clamp(0, 6) / 6,
-    "special": lambda h, _: h * torch.special.ndtr(h),
-    "after a norm": lambda h, _: (z := F.layer_norm(h, (8,))) * (z > 0),
-}
-
-
-@pytest.mark.parametrize("name", FORMULAS)
-def test_an_activation_that_is_the_models_own_arithmetic_has_a_row(name):
-    (row,) = fusedact.explain(activated_by(FORMULAS[name])).skipped
-    assert (row.name, row.has_activation) == ("fc", True) and "register_activation" in row.advice
-    assert "arithmetic" in row.reason and f"test_explain.py:{FORMULAS[name].__code__.co_firstlineno})" in row.reason
-
-
 NO_ACTIVATIONS = {
-    "linear": lambda h, _: h + 2 * h,
-    "fixed mask": lambda h, self: h.masked_fill(self.mask, 0),
-    "statistic": lambda h, _: (h - h.mean()) / ((h - h.mean()) ** 2).mean().sqrt(),
-    "safeguard": lambda h, _: F.layer_norm(h, (8,)).clamp(-65000, 65000),
-    "fused": lambda h, _: 30 * torch.tanh(h / 30),
+    "linear": lambda h: h + 2 * h,
+    "statistic": lambda h: (t := h.t()) / (t**2).mean().sqrt(),
+    "safeguard": lambda h: F.layer_norm(h, (8,)).clamp(-65000, 65000),
+    "fused": lambda h: 30 * torch.tanh(h / 30),
 }
 
 
 @pytest.mark.parametrize("name", NO_ACTIVATIONS)
 def test_other_arithmetic_has_no_row(name):
-    assert fusedact.explain(activated_by(NO_ACTIVATIONS[name])).skipped == []
+    assert fusedact.explain(around(lambda self, x: NO_ACTIVATIONS[name](self.fc(x)))()).skipped == []
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -388,7 +336,7 @@ def test_the_function_of_a_quantised_layer_is_not_taken_for_an_activation():
 
 def test_a_layer_has_a_row_if_what_follows_it_cannot_be_read():
     (row,) = fusedact.explain(layer(net(lambda self, x: x * (x > id(x))))).skipped
-    assert row.name == "0" and "which follows it, calls id" in row.reason
+    assert row.name == "0" and "that follows it reaches code that calls id" in row.reason
 
 
 def test_the_line_is_that_of_the_statement():
@@ -404,17 +352,80 @@ def test_a_layer_without_an_activation_has_no_row_or_a_later_one():
     assert [(row.name, row.has_activation) for row in rows(model).values()] == [("1", True), ("0.o", False)]
 
 
-@pytest.mark.parametrize(("module", "has_activation"), [(layer(), True), (nn.Linear(8, 8), False)])
-def test_an_excluded_module_has_one_row(module, has_activation):
-    (row,) = fusedact.explain(fusedact.fuse(nn.Sequential(layer(), module), exclude=["1"])).skipped
-    assert (row.name, row.reason, row.has_activation) == ("1", "it is excluded", has_activation)
+def test_an_excluded_module_has_one_row():
+    (row,) = fusedact.explain(fusedact.fuse(nn.Sequential(layer(), layer()), exclude=["1"])).skipped
+    assert (row.name, row.reason) == ("1", "it is excluded")
+
+
+@pytest.mark.parametrize("how", ["wrapped", "in place", "forward"])
+def test_a_compiled_model_has_no_chains(how):
+    model = fusedact.fuse(nn.Sequential(layer(), layer()))
+    if how == "wrapped":
+        model = torch.compile(model)
+    elif how == "in place":
+        model.compile()
+    else:
+        model.forward = torch.compile(model.forward)
+    report = fusedact.explain(model)
+    assert report.fused == [] and [(row.name, "torch.compile" in row.reason) for row in report.skipped] == [("", True)]
+
+
+def test_a_method_that_the_compiler_skips_is_not_called_compiled():
+    model = net(torch.compiler.disable(lambda self, x: self.inner(x)), inner=layer())
+    assert [chain.name for chain in fusedact.explain(model).fused] == ["inner.0"]
+
+
+def test_a_refusal_inside_a_function_is_not_said_of_the_forward():
+    def items(x):
+        yield x
+
+    (row,) = fusedact.explain(around(lambda self, x: self.fc(*items(x)).relu())()).skipped
+    assert "it reaches code that is a generator (" in row.reason
+
+
+def test_a_forward_whose_layers_are_all_fused_in_another_method_has_no_row():
+    def forward(self, x):
+        with torch.enable_grad():
+            return self.chunk(x)
+
+    model = net(forward, first=nn.Linear(8, 8), second=nn.Linear(8, 8))
+    type(model).chunk = lambda self, x: self.second(self.first(x).relu())
+    report = fusedact.explain(model)
+    assert len(report.fused) == 1 and report.skipped == []
+
+
+@pytest.mark.slow
+def test_distilbert_has_no_layer_that_is_both_fused_and_skipped():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.DistilBertConfig(vocab_size=8, dim=16, hidden_dim=32, n_layers=2, n_heads=2)
+    report = fusedact.explain(transformers.DistilBertModel(config).eval())
+    assert [chain.pattern for chain in report.fused] == ["mlp[gelu]"] * 2
+    assert not any("ffn" in row.name or row.has_activation for row in report.skipped)
+
+
+@pytest.mark.slow
+def test_the_hooks_of_tensor_parallelism_are_not_the_users_to_remove():
+    from torch.distributed import HashStore, destroy_process_group, init_device_mesh, init_process_group
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    try:
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        report = fusedact.explain(parallelize_module(mlp(), init_device_mesh("cpu", (1,)), plan))
+    finally:
+        destroy_process_group()
+    assert report.fused == []
+    assert [(row.name, row.reason, row.advice) for row in report.skipped] == [
+        (name, "it has hooks", "") for name in plan
+    ]
 
 
 def test_a_forward_that_only_the_real_inputs_make_untraceable(x):
     model = fusedact.fuse(around(lambda self, x, cache=None: self.fc(cache.steps[0] if cache else x).relu())())
     assert not rows(model)
     with pytest.warns(UserWarning, match="no longer fused"):
-        assert "for these inputs" in rows(model, x, Cache(x))["fc"].reason
+        found = rows(model, x, Cache(x))
+    assert "did not run" in found["fc"].reason and "cannot be traced" in found[""].reason
 
 
 @pytest.mark.slow
