@@ -1,4 +1,4 @@
-"""The full benchmark: `python -m benchmarks`. docs/performance.md gives the method."""
+"""The benchmark and the acceptance run: one runner, described in docs/performance.md and docs/acceptance.md."""
 
 import time
 

@@ -21,21 +21,17 @@ from fusedact.tuning.candidates import candidates, planned
 
 Forward = Callable[[], Tensor] | None
 
-_compiled: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
+
+def _compile(function: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
+    def forward(**tensors: Tensor) -> Tensor:
+        return function(**tensors)
+
+    forward.__code__ = forward.__code__.replace()  # Dynamo caches by code object, so each peer gets its own
+    return torch.compile(forward, dynamic=False, options=options)
 
 
 def compiled(case: Case, tensors: Tensors, training: bool, **options: Any) -> Forward:
-    key = case.name, case.activation, training, *options
-    if key not in _compiled:
-        eager = case.eager
-
-        def forward(**tensors: Tensor) -> Tensor:
-            return eager(**tensors)
-
-        # Dynamo caches by code object, so each peer of each case gets its own.
-        forward.__code__ = forward.__code__.replace()
-        _compiled[key] = torch.compile(forward, dynamic=False, options=options)
-    return partial(_compiled[key], **tensors)
+    return partial(_compile(case.eager, **options), **tensors)
 
 
 def max_autotune(case: Case, tensors: Tensors, training: bool) -> Forward:
@@ -50,12 +46,8 @@ def frozen(case: Case, tensors: Tensors, training: bool) -> Forward:
     inputs = {name: tensor for name, tensor in tensors.items() if name in ("input", "residual")}
     weights = torch.nn.ParameterDict({name: tensor for name, tensor in tensors.items() if name not in inputs})
     eager = case.eager
-
-    def forward(**inputs: Tensor) -> Tensor:
-        return eager(**inputs, **weights)
-
-    forward.__code__ = forward.__code__.replace()
-    return partial(torch._inductor.config.patch(freezing=True)(torch.compile(forward, dynamic=False)), **inputs)
+    forward = _compile(lambda **inputs: eager(**inputs, **weights))
+    return partial(torch._inductor.config.patch(freezing=True)(forward), **inputs)
 
 
 def addmm_activation(case: Case, tensors: Tensors, training: bool) -> Forward:
@@ -165,14 +157,15 @@ def named_kernels(case: Case, device: torch.device, dtype: torch.dtype, training
     return {f"fusedact, {winner}": partial(peer, winner) for winner in candidates(problem)}
 
 
-ROUTES: dict[str, Peer] = {f"fusedact, {route}": partial(forced, route) for route in ("triton", "library")}
-COMPILING = {"compile", "max-autotune", "compile+freezing"}  # these take seconds to minutes a row
 OPTIONAL = {"Liger-Kernel": ("liger_kernel", liger), "QuACK": ("quack", quack)}  # each with the package that it needs
 
 
-def available(gpu: bool) -> dict[str, Peer]:
-    peers: dict[str, Peer] = {"compile": compiled, "_addmm_activation": addmm_activation}
-    if not gpu:
-        return peers | {"compile+freezing": frozen, "raw oneDNN": raw_onednn, "oneDNN, unfused": onednn_unfused}
-    peers |= {"max-autotune": max_autotune, "cudnn_convolution_relu": cudnn_relu}
-    return peers | {name: peer for name, (package, peer) in OPTIONAL.items() if find_spec(package)}
+def available(gpu: bool, compiling: bool) -> dict[str, Peer]:
+    """Those that need a compiler take seconds to minutes a row."""
+    if gpu:
+        installed = {name: peer for name, (package, peer) in OPTIONAL.items() if find_spec(package)}
+        vendors, compilers = {"cudnn_convolution_relu": cudnn_relu}, {"max-autotune": max_autotune, **installed}
+    else:
+        vendors, compilers = {"raw oneDNN": raw_onednn, "oneDNN, unfused": onednn_unfused}, {"compile+freezing": frozen}
+    vendors["_addmm_activation"] = addmm_activation
+    return {"compile": compiled, **compilers, **vendors} if compiling else vendors

@@ -1,72 +1,73 @@
-"""benchmarks/results/: one file for each device, with its timed rows and what else has run on it."""
+"""A file of results: every outcome on one device. benchmarks/results/ has one for each device."""
 
 from __future__ import annotations
 
 import json
 import re
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmarks.job import Outcome
+from benchmarks.job import Job, Outcome
 from benchmarks.sources import ROOT
 from fusedact.bench.harness import Row
 
 RESULTS = ROOT / "benchmarks" / "results"
+EXECUTED = ROOT / "benchmarks" / "executor.json"  # what the step "executor" found
+IN_A_FOLDER = "results.json"  # of an acceptance run
 
 
 @dataclass
 class Record:
-    machine: dict[str, Any]  # the device's name, and the versions
+    device: str
     architecture: str | None = None  # of a GPU
-    ceilings: dict[str, dict[str, float]] = field(default_factory=dict)  # by dtype
-    rows: list[Row] = field(default_factory=list)
-    checks: list[Outcome] = field(default_factory=list)  # the outcomes that are not a timed row that passed
+    rehearsal: bool = False
+    outcomes: list[Outcome] = field(default_factory=list)  # oldest first
 
     @staticmethod
     def load(path: Path) -> Record:
-        fields = json.loads(path.read_text())
-        return Record(**fields | {"checks": [Outcome(**check) for check in fields.get("checks", ())]})
+        try:
+            fields = json.loads(path.read_text())
+            return Record(**fields | {"outcomes": [Outcome(**outcome) for outcome in fields["outcomes"]]})
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is not a file of results: {error!r}") from None
 
-    @staticmethod
-    def resume(path: Path, machine: dict[str, Any], architecture: str | None) -> Record:
-        """The record in `path`, or an empty one if that is of other versions, whose rows would not be comparable."""
-        if path.exists() and (record := Record.load(path)).machine == machine:
-            return record
-        return Record(machine, architecture)
+    def resume(self, path: Path) -> Record:
+        """The record in `path`, which must be of the same device. Where there is none, this one."""
+        if not path.exists():
+            return self
+        earlier = Record.load(path)
+        if (earlier.device, earlier.rehearsal) != (self.device, self.rehearsal):
+            raise ValueError(f"{path} holds another kind of run, on {earlier.device}, which this one cannot carry on")
+        return earlier
+
+    def save(self, path: Path) -> None:
+        """An outcome a line, so that a new run's diff can be read."""
+        head = json.dumps({"device": self.device, "architecture": self.architecture, "rehearsal": self.rehearsal})
+        lines = ",\n".join(json.dumps(asdict(outcome)) for outcome in self.outcomes)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{path.name}.draft")
+        draft.write_text(f'{head[:-1]}, "outcomes": [\n{lines}\n]}}\n')
+        draft.replace(path)
+
+    def find(self, job: Job | Outcome) -> Outcome | None:
+        key = job.step, job.name, job.facts.get("dtype")
+        return next((each for each in self.outcomes if (each.step, each.name, each.facts.get("dtype")) == key), None)
 
     def add(self, outcome: Outcome) -> None:
         """It takes the place of any earlier outcome of the same job."""
-        facts = dict(outcome.facts)
-        row, ceilings = facts.pop("row", None), facts.pop("ceilings", {})
-        self.ceilings |= ceilings
-        if row is not None:
-            stamped = row | {"commit": outcome.commit, "date": outcome.date}
-            self.rows = list({_identity(each): each for each in (*self.rows, stamped)}.values())
-        self.checks = [check for check in self.checks if check.key != outcome.key]
-        if outcome.failed or (row is None and not ceilings):
-            self.checks.append(replace(outcome, facts=facts))
+        earlier = self.find(outcome)
+        self.outcomes = [each for each in self.outcomes if each is not earlier] + [outcome]
 
-    def save(self, path: Path) -> None:
-        """A row a line, so that a new run's diff can be read."""
-        head = {"machine": self.machine, "architecture": self.architecture, "ceilings": self.ceilings}
-        text = json.dumps(head)[:-1]
-        for name, lines in (("rows", self.rows), ("checks", map(asdict, self.checks))):
-            text += f', "{name}": [\n' + ",\n".join(map(json.dumps, lines)) + "\n]"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".draft")
-        draft.write_text(text + "}\n")
-        draft.replace(path)
+    @property
+    def rows(self) -> list[Row]:
+        """What was timed, with one entry for each process."""
+        return [dict(outcome.facts) for outcome in self.outcomes if "contenders" in outcome.facts]
 
-
-def _identity(row: Row) -> tuple[Any, ...]:
-    return row["group"], row["name"], row.get("activation"), row["dtype"], row["mode"]
-
-
-def file_name(machine: dict[str, Any]) -> str:
-    return re.sub("[^a-z0-9]+", "-", machine["device"].lower()).strip("-") + ".json"
+    @property
+    def file_name(self) -> str:
+        return re.sub("[^a-z0-9]+", "-", self.device.lower()).strip("-") + ".json"
 
 
 def load_all(folder: Path = RESULTS) -> dict[str, Record]:

@@ -12,27 +12,23 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "fusedact" / "triton_kernels"
-PACKAGE_FOLDERS = ("fusedact", "triton_kernels")
 SEARCHED_COMMITS = 300
 
 
 def package_digest(root: Path = ROOT) -> str:
     """Of the package's Python files, by the ids that git would give them, so that `commit_of` need not read any."""
     blobs = {}
-    for folder in PACKAGE_FOLDERS:
-        for path in (root / folder).rglob("*.py"):
-            name, content = path.relative_to(root).as_posix(), path.read_bytes()
-            if not name.startswith("fusedact/triton_kernels/"):  # that is a link to the other folder
-                blobs[name] = hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
+    for path in (root / "fusedact").rglob("*.py"):
+        content = path.read_bytes()
+        blobs[path.relative_to(root).as_posix()] = hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()
     return _digest(sorted(blobs.items()))
 
 
 def commit_of(digest: str, root: Path = ROOT) -> str | None:
     """The latest ancestor of HEAD that changed the package and left it with this digest."""
-    for commit in git("log", f"-{SEARCHED_COMMITS}", "--format=%h", "--", *PACKAGE_FOLDERS, root=root):
-        entries = git("ls-tree", "-r", commit, "--", *PACKAGE_FOLDERS, root=root)
-        blobs = {name: blob for _, _, blob, name in (entry.split(maxsplit=3) for entry in entries)}
-        if _digest(sorted((name, blob) for name, blob in blobs.items() if name.endswith(".py"))) == digest:
+    for commit in git("log", f"-{SEARCHED_COMMITS}", "--format=%h", "fusedact", root=root):
+        entries = [entry.split(maxsplit=3) for entry in git("ls-tree", "-r", commit, "fusedact", root=root)]
+        if _digest(sorted((name, blob) for _, _, blob, name in entries if name.endswith(".py"))) == digest:
             return commit
     return None
 
@@ -50,7 +46,7 @@ def _digest(value: object) -> str:
 
 
 class _Name(NamedTuple):
-    module: str  # without its package
+    module: str  # within the kernels' package, such as matmul.plan
     name: str
 
 
@@ -64,9 +60,9 @@ def kernel_digests(folder: Path = KERNELS) -> dict[str, str]:
     definitions: dict[_Name, ast.stmt] = {}
     imports: dict[_Name, _Name] = {}
     for path in sorted(folder.rglob("*.py")):
-        tree = ast.parse(path.read_text())
-        definitions |= {_Name(path.stem, name): node for name, node in _definitions(tree)}
-        imports |= {_Name(path.stem, name): origin for name, origin in _imports(tree)}
+        tree, module = ast.parse(path.read_text()), ".".join(path.relative_to(folder).with_suffix("").parts)
+        definitions |= {_Name(module, name): node for name, node in _definitions(tree)}
+        imports |= {_Name(module, name): origin for name, origin in _imports(tree)}
     uses = {}
     for owner, node in definitions.items():
         names = {_Name(owner.module, child.id) for child in ast.walk(node) if isinstance(child, ast.Name)}
@@ -104,7 +100,10 @@ def _imports(tree: ast.Module) -> Iterator[tuple[str, _Name]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith("fusedact.triton_kernels."):
             for alias in node.names:
-                yield alias.asname or alias.name, _Name(node.module.rpartition(".")[2], alias.name)
+                yield (
+                    alias.asname or alias.name,
+                    _Name(node.module.removeprefix("fusedact.triton_kernels."), alias.name),
+                )
 
 
 def _is_jit(function: ast.FunctionDef) -> bool:

@@ -1,26 +1,39 @@
-"""The steps of the acceptance run, in order of value, each as a list of jobs that is in order of value too."""
+"""The steps of a run, in order of value, each as a list of jobs that is in order of value too."""
 
 from __future__ import annotations
 
 import argparse
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 
-from benchmarks import kernel_cases, kernel_table, models, peers, records, sanitizer, suite, turns
-from benchmarks.job import MISMATCH, Job, Result
-from benchmarks.jobs import Setting, ceilings_job, layer_job, model_job
-from benchmarks.sources import ROOT
+import torch
+
+from benchmarks import cases, kernel_cases, kernel_table, layers, models, peers, records, sanitizer, suite, turns
+from benchmarks.job import MISMATCH, SKIPPED, Job, Result, Settings
+from benchmarks.sources import ROOT, kernel_digests
 from fusedact.bench import shapes
-from fusedact.bench.case import Case, block
+from fusedact.bench.case import Case
 from fusedact.bench.harness import MODES
+from fusedact.bench.models import ModelCase
 from fusedact.cli import check as check_command
+from fusedact.policy.cache import device_name
+from fusedact.policy.defaults import EVIDENCE
 
-GPU_TESTS = ROOT / "tests" / "test_on_a_gpu.py"
+GPU_TESTS = ROOT / "tests" / "triton_kernels" / "test_on_a_gpu.py"
 
 
-def check(setting: Setting) -> Iterator[Job]:
+def plan(settings: Settings) -> list[Job]:
+    """One whole model goes ahead of everything, so that even the shortest run reaches one."""
+    jobs = [job for name, step in STEPS.items() if name in settings.steps for job in step(settings)]
+    first_model = next((job for job in jobs if job.step == "models"), None)
+    return sorted(jobs, key=lambda job: job is not first_model)
+
+
+def check(settings: Settings) -> Iterator[Job]:
     """`fusedact check`, and each of the tests that need a GPU."""
-    turn_limit = 90 if setting.gpu else math.inf  # some of the tests run Dynamo
+    turn_limit = 90 if settings.gpu else math.inf  # some of the tests run Dynamo
     yield suite.listing_job("check", GPU_TESTS, 1, turn_limit=turn_limit)
     yield Job("check", "fusedact check", _run_check, limit=360, turn_limit=turn_limit, memory=2**30)
 
@@ -30,103 +43,104 @@ def _run_check() -> Result:
     return Result(MISMATCH, "its table is in the log") if check_command.run(argparse.Namespace()) else Result()
 
 
-def kernels(setting: Setting) -> Iterator[Job]:
+def kernels(settings: Settings) -> Iterator[Job]:
     """Experimental cases go last, and before them those whose kernels have passed unchanged on this architecture."""
-    proven = kernel_table.proven(records.load_all(), records.architecture(setting.device))
-    cases = kernel_cases.cases(full=setting.gpu)
-    for case in sorted(cases, key=lambda case: (case.experimental, proven.issuperset(case.kernels))):
-        yield kernel_cases.job("kernels", case, setting.device)
+    proven = kernel_table.proven(records.load_all(), records.architecture(settings.device))
+    every_case = kernel_cases.cases(full=settings.gpu)
+    for case in sorted(every_case, key=lambda case: (case.experimental, proven.issuperset(case.kernels))):
+        yield kernel_cases.job("kernels", case, settings.device)
 
 
-def layers(setting: Setting) -> Iterator[Job]:
-    """Every route beside eager and the vendors' epilogues."""
-    vendors = ("_addmm_activation", "cudnn_convolution_relu")
-    rivals = peers.ROUTES | {name: peer for name, peer in peers.available(setting.gpu).items() if name in vendors}
-    yield ceilings_job("layers", setting)
-    for group, cases in _groups(setting.gpu):
-        for training in MODES:
-            for case in cases:
-                yield layer_job("layers", group, case, training, rivals, setting)
+def executor(settings: Settings) -> Iterator[Job]:
+    """Each kernel's small case, with its compiled PTX executed on the CPU."""
+    from tests.support.ptx import cases as executed
+
+    for target in ("sm_90", "sm_80"):
+        for case in kernel_cases.cases(full=False):
+            if executed.applies(case, target):
+                job = kernel_cases.job("executor", case, torch.device("cpu"))
+                yield replace(job, name=f"{case.name}, {target}", run=partial(_execute, case, target), process="ptx")
 
 
-def _groups(gpu: bool) -> list[tuple[str, list[Case]]]:
-    if not gpu:
-        linear, convolution = shapes.calls(gpu)
-        return [("blocks", [block("Tiny", 4, 16, 16, "gelu")]), ("convolutions", [convolution]), ("calls", [linear])]
-    sample = shapes.sample(gpu)
-    others = [case for case in shapes.convolutions(gpu) if case not in sample]
-    return [
-        ("layers", shapes.layers(gpu)),
-        ("blocks", shapes.blocks(gpu)),
-        ("convolutions", [case for case in sample if case.is_conv2d]),
-        ("narrow", shapes.narrow(gpu)),
-        ("norms", shapes.norms(gpu)),
-        ("media", shapes.media(gpu)),
-        ("calls", shapes.calls(gpu)),
-        ("convolutions", [case for case in others if case.channels_last]),
-        ("convolutions", [case for case in others if not case.channels_last]),
-        ("growth", shapes.growth(gpu)),
-    ]
+def _execute(case: kernel_cases.KernelCase, target: str) -> Result:
+    from tests.support.ptx import cases as executed
+    from tests.support.ptx import obstacle
+
+    if reason := obstacle():
+        return Result(SKIPPED, reason)
+    failure, launched = executed.verdict(case, target)
+    if failure:
+        return Result(MISMATCH, failure)
+    return Result(facts={"kernels": {name: kernel_digests()[name] for name in launched}})
 
 
-def whole_models(setting: Setting) -> Iterator[Job]:
-    for case in _models(setting.gpu):
-        yield model_job("models", case, False, setting)
-
-
-def _models(gpu: bool) -> list[models.ModelCase]:
-    if not gpu:
-        small = {"n_layer": 1, "n_embd": 32, "n_head": 2}
-        language = models.language("GPT-2", "GPT2Config", 2, 8, **small, use_cache=False)
-        return [language, models.vision("ResNet-18", "resnet18", 2, size=64)]
-    return sorted(models.cases(gpu), key=lambda case: not case.training)  # those wait for each other, so start early
-
-
-def compiling_peers(setting: Setting) -> Iterator[Job]:
-    """The rows of `fusedact bench` and the models again, with every peer. They replace the earlier steps' rows."""
-    rivals = peers.ROUTES | peers.available(setting.gpu)
-    for name, (package, _) in peers.OPTIONAL.items():
-        if name not in rivals:
-            yield _impossible("peers", name, f"{package} is not installed" if setting.gpu else "it needs a GPU")
-    if not setting.gpu:
-        yield layer_job("peers", "calls", shapes.calls(gpu=False)[0], False, {"compile": peers.compiled}, setting)
+def whole_models(settings: Settings, step: str = "models") -> Iterator[Job]:
+    """Every model has its first process before any has its second, so a short run leaves none out."""
+    if settings.quick or settings.cited:
         return
-    sample = shapes.sample(setting.gpu)
-    without_autotuning = {name: peer for name, peer in rivals.items() if name != "max-autotune"}
-    for training in MODES:
-        for case in sample:
-            group = "convolutions" if case.is_conv2d else "layers" if case.op == "linear" else "blocks"
-            yield layer_job("peers", group, case, training, without_autotuning if training else rivals, setting)
-    for case in shapes.norms(setting.gpu)[:4]:
-        yield layer_job("peers", "norms", case, True, without_autotuning, setting)
-    for model in _models(setting.gpu):
-        yield model_job("peers", model, True, setting)
+    chosen = [(group, case) for group, case in cases.chosen(settings) if isinstance(case, ModelCase)]
+    for process in range(1, settings.processes + 1):
+        for group, case in chosen:
+            if MODES[case.training] in settings.modes:
+                yield models.job(step, group, case, process, settings)
 
 
-def compute_sanitizer(setting: Setting) -> Iterator[Job]:
+def single_layers(settings: Settings) -> Iterator[Job]:
+    file = records.Record(device_name(settings.device)).file_name
+    cited = {(row, evidence.training) for evidence in EVIDENCE if evidence.file == file for row in evidence.rows}
+    if settings.cited and not cited:
+        raise ValueError(f"--cited leaves no rows: no default rule cites {file}")
+    sample, compiled = shapes.sample(settings.gpu), cases.compiled(settings.gpu)
+    if rows := _layer_rows(settings):
+        yield layers.ceilings_job(settings)
+    for group, case, training in rows:
+        if (settings.quick and case not in sample) or (settings.cited and (case.name, training) not in cited):
+            continue
+        compiling = settings.compile == "all" or (settings.compile == "sample" and case in compiled)
+        yield layers.job("layers", group, case, training, compiling, settings)
+
+
+def _layer_rows(settings: Settings) -> list[tuple[str, Case, bool]]:
+    """The sample goes first."""
+    modes, sample = [training for training in MODES if MODES[training] in settings.modes], shapes.sample(settings.gpu)
+    chosen = [(group, case) for group, case in cases.chosen(settings) if isinstance(case, Case)]
+    chosen.sort(key=lambda entry: entry[1] not in sample)
+    return [(group, case, training) for group, case in chosen for training in modes]
+
+
+def compiling_peers(settings: Settings) -> Iterator[Job]:
+    """A sample of the layers and the models again, beside the peers that need a compiler."""
+    for name, (package, _) in peers.OPTIONAL.items():
+        yield Job("peers", name, Result, needs=[package])  # its row says whether that peer raced
+    for group, case, training in _layer_rows(settings):
+        if case in cases.compiled(settings.gpu):
+            yield layers.job("peers", group, case, training, True, settings)
+    if not settings.rehearsal:
+        yield from whole_models(replace(settings, compile="sample"), "peers")
+
+
+def compute_sanitizer(settings: Settings) -> Iterator[Job]:
     program = sanitizer.find()
-    if not setting.gpu or program is None:
-        yield _impossible("sanitizer", "compute-sanitizer", "it is not installed" if setting.gpu else "it needs a GPU")
+    if not settings.gpu or program is None:
+        cause = "it is not installed" if settings.gpu else "it needs a GPU"
+        yield Job("sanitizer", "compute-sanitizer", partial(Result, SKIPPED, cause))
         return
     for case in sorted(kernel_cases.cases(full=False), key=lambda case: case.experimental):
         yield sanitizer.job("sanitizer", case, program)
 
 
-def whole_suite(setting: Setting) -> Iterator[Job]:
+def whole_suite(settings: Settings) -> Iterator[Job]:
     """What a plain `pytest` runs, less the tests of the first step."""
     yield suite.listing_job("suite", ROOT / "tests", 20, ignore=GPU_TESTS, limit=480, late=True)
 
 
-def _impossible(step: str, name: str, obstacle: str) -> Job:
-    return Job(step, name, Result, obstacle=obstacle)
-
-
-STEPS: dict[str, Callable[[Setting], Iterable[Job]]] = {
+STEPS: dict[str, Callable[[Settings], Iterable[Job]]] = {
     "check": check,
     "kernels": kernels,
-    "layers": layers,
     "models": whole_models,
+    "layers": single_layers,
     "peers": compiling_peers,
     "sanitizer": compute_sanitizer,
     "suite": whole_suite,
+    "executor": executor,
 }

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -31,7 +30,7 @@ def listing_job(step: str, path: Path, tests_per_job: int, *, ignore: Path | Non
         partial(_collect, template, [str(path), *([f"--ignore={ignore}"] if ignore else [])], tests_per_job),
         late=template.late,
         lists=True,
-        obstacle="" if find_spec("pytest") else "pytest is not installed",
+        needs=["pytest"],
     )
 
 

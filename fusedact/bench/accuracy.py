@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor
 
 from fusedact.bench.case import Case
-from fusedact.bench.harness import relative_error, steps
+from fusedact.bench.harness import steps
 from fusedact.policy.cache import Winner, imposing
+from fusedact.policy.comparison import difference
 from fusedact.policy.options import options
 from fusedact.triton_kernels.common.launch import Launch
 from fusedact.triton_kernels.common.tiling import Choice
@@ -58,16 +58,11 @@ def against_float64(case: Case, device: torch.device, dtype: torch.dtype, traini
     with launched_kernels() as kernels:
         runs = [step() for _ in range(2 if device.type == "cuda" else 1)]
 
-    output = relative_error([run[0] for run in runs], expected[:1] * len(runs))
-    got_gradients = [gradient for run in runs for gradient in run[1:]]
-    gradients = relative_error(got_gradients, expected[1:] * len(runs)) if training else 0.0
-    element = max(_worst_element(got, wanted) for run in runs for got, wanted in zip(run, expected))
+    errors = [[difference(got, wanted) for got, wanted in zip(run, expected, strict=True)] for run in runs]
+    output = max(run[0].relative_norm for run in errors)
+    gradients = max((error.relative_norm for run in errors for error in run[1:]), default=0.0)
+    element = max(error.relative_element for run in errors for error in run)
     # A norm allows four roundings. It would hide one wrong element among millions, so each of those is allowed eight.
     rounding = torch.finfo(dtype).eps / 2
     passed = output <= 4 * rounding and gradients <= 4 * rounding and element <= 8 * rounding
     return Accuracy(output, gradients, element, passed, list(kernels))
-
-
-@torch.no_grad()
-def _worst_element(got: Tensor, expected: Tensor) -> float:
-    return ((got.double() - expected).abs().max() / expected.abs().max()).item()

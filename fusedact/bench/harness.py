@@ -13,6 +13,7 @@ import fusedact
 from fusedact.bench.case import Case, Tensors
 from fusedact.language import TRITON_VERSION
 from fusedact.policy.cache import device_name
+from fusedact.policy.comparison import relative_error
 from fusedact.policy.timing import Step, as_step, peak_memory, race
 
 Row = dict[str, Any]
@@ -27,17 +28,6 @@ TOLERANCE = {torch.float32: 5e-3, torch.float16: 4e-2, torch.bfloat16: 1e-1}
 def machine(device: torch.device) -> dict[str, Any]:
     versions = {"fusedact": fusedact.__version__, "torch": str(torch.__version__), "triton": TRITON_VERSION}
     return {"device": device_name(device), **versions}
-
-
-def relative_error(got: list[Tensor], expected: list[Tensor]) -> float:
-    """The worst over the tensors. Outside an activation's domain both must be non-finite, or it is NaN."""
-    errors = []
-    for a, b in zip(got, expected, strict=True):
-        wide = torch.float32 if b.is_cuda and b.element_size() < 4 else torch.float64
-        a, b = a.detach().to(wide), b.detach().to(wide)
-        undefined = ~(a.isfinite() | b.isfinite())
-        errors.append((a - b).masked_fill_(undefined, 0).norm() / b.masked_fill(undefined, 0).norm().clamp(min=1e-30))
-    return torch.stack(errors).max().item()
 
 
 def steps(case: Case, tensors: Tensors, training: bool) -> Callable[[Callable[[], Tensor]], Callable[[], list[Tensor]]]:

@@ -1,4 +1,4 @@
-"""Timing and peak memory, for `tune` and the benchmarks. Nothing else in the package ever times anything."""
+"""Timing and peak memory, for `tune`, `compare` and the benchmarks. Nothing else in the package ever times anything."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from fusedact import compat
 Name = TypeVar("Name")
 Step = Callable[[], object]
 
-MIN_ROUNDS = 7
+MIN_ROUNDS, MIN_LONG_ROUNDS = 7, 5
 SAMPLE_SECONDS = 2e-3  # shorter calls are repeated within one sample
+LONG_SECONDS = 0.2  # a call this long takes fewer rounds, and hardly feels what ran before it
 
 
 class Timing(NamedTuple):
@@ -33,16 +34,18 @@ def race(contenders: Mapping[Name, Step], device: torch.device, seconds: float) 
     once = {}
     for name, step in contenders.items():
         step()  # compiles, and fills the allocator's and the vendors' caches
-        once[name] = _wall_time(step, device, 1)
+        once[name] = wall_time(step, device)
     repeats = max(1, int(SAMPLE_SECONDS / max(once.values())))
+    is_long = min(once.values()) >= LONG_SECONDS
     samples: dict[Name, list[Timing]] = {name: [] for name in contenders}
     order, shuffle = list(contenders), random.Random(0).shuffle
     deadline, rounds = time.perf_counter() + seconds * len(contenders), 0
-    while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
+    while rounds < (MIN_LONG_ROUNDS if is_long else MIN_ROUNDS) or time.perf_counter() < deadline:
         shuffle(order)
         for name in order:
-            contenders[name]()  # on a CPU, page faults depend on what the contender before left in the heap
-            wall = _wall_time(contenders[name], device, repeats)
+            if not is_long:
+                contenders[name]()  # on a CPU, page faults depend on what the contender before left in the heap
+            wall = wall_time(contenders[name], device, repeats)
             on_device = _device_time(contenders[name], device, wall) if device.type == "cuda" else wall
             samples[name].append(Timing(on_device, wall))
         rounds += 1
@@ -60,7 +63,7 @@ def _steady(series: Sequence[Sequence[float]]) -> list[float]:
     return [quiet * statistics.median(time / whole for time, whole in zip(times, rounds)) for times in series]
 
 
-def _wall_time(step: Step, device: torch.device, repeats: int) -> float:
+def wall_time(step: Step, device: torch.device, repeats: int = 1) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()

@@ -73,11 +73,11 @@ def digests_after(tmp_path, file, old, new):
 @pytest.mark.parametrize(
     ("file", "old", "new", "changed", "unchanged"),
     [
-        ("matmul.py", "tl.constexpr(8)", "tl.constexpr(4)", {"matmul_tma", "convolution_kernel"}, {"sliding_kernel"}),
-        ("epilogue.py", "products + operands", "operands + products", {"sliding_kernel"}, {"sliding_weight_kernel"}),
-        ("norm.py", "shift *= scale", "shift /= scale", {"fold_kernel"}, {"matmul_tma"}),
-        ("norm.py", "shift *= scale", "shift *= (  # a remark\n scale)", set(), {"fold_kernel"}),
-        ("norm.py", '    """The bias, gain and offset may be None."""\n', "", set(), {"fold_kernel"}),
+        ("matmul/tiled.py", "constexpr(8)", "constexpr(4)", {"matmul_tma", "convolution_kernel"}, {"sliding_kernel"}),
+        ("common/epilogue.py", "products + operands", "operands", {"sliding_kernel"}, {"sliding_weight_kernel"}),
+        ("norm/fold.py", "shift *= scale", "shift /= scale", {"fold_kernel"}, {"matmul_tma"}),
+        ("norm/fold.py", "shift *= scale", "shift *= (  # a remark\n scale)", set(), {"fold_kernel"}),
+        ("norm/fold.py", '    """The bias, gain and offset may be None."""\n', "", set(), {"fold_kernel"}),
     ],
 )
 def test_what_changes_a_kernels_digest(tmp_path, file, old, new, changed, unchanged):

@@ -11,37 +11,12 @@ import fusedact
 from benchmarks import suite, turns
 from benchmarks.job import Job
 from benchmarks.schedule import Scheduler
-from benchmarks.turns import Claim, Turn, admit
+from benchmarks.turns import Turn
 from fusedact.triton_kernels.norm.fold import plan_fold
 from tests.benchmarks import planted
 
 CPU = torch.device("cpu")
-NONE, SHARED, EXCLUSIVE, QUIET = Turn
-
-
-@pytest.mark.parametrize(
-    ("held", "waiting", "granted"),
-    [
-        ([], [EXCLUSIVE, SHARED, EXCLUSIVE], [0]),
-        ([], [SHARED, EXCLUSIVE, SHARED], [0, 2]),
-        ([SHARED], [SHARED], [0]),
-        ([SHARED], [EXCLUSIVE, SHARED], []),  # or a stream of shares would keep the timing waiting for ever
-        ([EXCLUSIVE], [SHARED], []),
-        ([QUIET], [EXCLUSIVE], []),
-        ([NONE], [EXCLUSIVE], [0]),  # a row is timed while another worker compiles
-        ([NONE], [QUIET, SHARED], []),
-        ([], [QUIET, SHARED], [0]),
-    ],
-)
-def test_who_gets_the_device_next(held, waiting, granted):
-    queue = [Claim(turn, False, since=place / 10) for place, turn in enumerate(waiting)]
-    claims = [*reversed(queue), *(Claim(turn, True, since=0) for turn in held)]
-    assert admit(claims, now=1) == [queue[place] for place in granted]
-
-
-def test_shares_do_not_queue_behind_a_long_share():
-    share = Claim(SHARED, False, 59)
-    assert admit([Claim(SHARED, True, 0), Claim(EXCLUSIVE, False, 58), share], now=60) == [share]
+_, HOST, SHARED, EXCLUSIVE, QUIET = Turn
 
 
 def test_a_worker_leaves_the_device_while_triton_compiles(monkeypatch):
@@ -53,15 +28,15 @@ def test_a_worker_leaves_the_device_while_triton_compiles(monkeypatch):
         return do_compile(*arguments)
 
     monkeypatch.setattr(jit, "_do_compile", compile_and_note)
-    monkeypatch.setattr(turns._Client, "pipe", SimpleNamespace(send=events.append, recv=lambda: None))
-    monkeypatch.setattr(turns._Client, "turn", SHARED)
+    monkeypatch.setattr(turns, "take", events.append)
+    monkeypatch.setattr(turns._State, "turn", SHARED)
     monkeypatch.setattr("fusedact.triton_kernels.norm.fold.BLOCK", 32)  # so that no other test has compiled it
     turns.leave_the_device_while_triton_compiles()
     x = torch.empty(64, device="meta")
     with fusedact.testing.compiled_for("sm_90") as launches:
         for _ in range(2):
             plan_fold(64, 0.1)(x.device, *[x] * 7)
-    assert events == [NONE, "compile", SHARED] and len(launches) == 2
+    assert events == [HOST, "compile", SHARED] and len(launches) == 2
 
 
 def holding(name, *periods, **settings):
@@ -79,26 +54,26 @@ def overlap(a, b):
 
 @pytest.mark.slow
 def test_timing_has_the_device_to_itself_and_starts_while_others_compile():
-    row = (SHARED, 0.1), (NONE, 0.1), (SHARED, 0.1), (EXCLUSIVE, 0.2)
-    jobs = [holding("compiling", (NONE, 6), (EXCLUSIVE, 0.1)), *(holding(f"row {i}", *row) for i in range(4))]
+    row = (SHARED, 0.1), (HOST, 0.1), (SHARED, 0.1), (EXCLUSIVE, 0.2)
+    jobs = [holding("compiling", (HOST, 6), (EXCLUSIVE, 0.1)), *(holding(f"row {i}", *row) for i in range(4))]
     outcomes = run([*jobs, holding("host", (QUIET, 0.3))], workers=3)
     spans = [span for outcome in outcomes.values() for span in outcome.facts["spans"]]
     together = {(a[0], b[0]) for a, b in itertools.permutations(spans, 2) if overlap(a, b)}
-    assert {other for turn, other in together if turn == "EXCLUSIVE"} == {"NONE"}
+    assert {other for turn, other in together if turn == "EXCLUSIVE"} == {"HOST"}
     assert not any("QUIET" in pair for pair in together)
     assert len({outcome.facts["pid"] for outcome in outcomes.values()}) == 3
 
 
 @pytest.mark.slow
 def test_waiting_for_a_turn_is_not_a_hang():
-    jobs = [holding(name, (EXCLUSIVE, 7), limit=13.5, turn_limit=13.5) for name in "abc"]
+    jobs = [holding(name, (EXCLUSIVE, 2.5), limit=4, turn_limit=4) for name in "abc"]
     assert {outcome.status for outcome in run(jobs, workers=3).values()} == {"passed"}
 
 
 @pytest.mark.slow
 def test_large_jobs_run_apart_and_late_ones_wait():
-    jobs = [holding(name, (NONE, 1.5), large=True) for name in ("large", "also large")]
-    outcomes = run([*jobs, holding("late", (NONE, 0), late=True, process=None)], workers=3)
+    jobs = [holding(name, (HOST, 1.5), large=True) for name in ("large", "also large")]
+    outcomes = run([*jobs, holding("late", (HOST, 0), late=True, process=None)], workers=3)
     first, second, late = (outcomes[name].facts["spans"][0] for name in ("large", "also large", "late"))
     assert first[2] <= second[1] and second[2] <= late[1]
     assert outcomes["late"].facts["pid"] != outcomes["large"].facts["pid"]
@@ -108,7 +83,7 @@ def test_large_jobs_run_apart_and_late_ones_wait():
 def test_jobs_run_together_only_if_they_fit_in_the_gpus_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * 2**30))
     sizes = {"small": 10, "medium": 50, "too much for both": 20, "more than there is": 100}
-    jobs = [holding(name, (NONE, 3), memory=size * 2**30) for name, size in sizes.items()]
+    jobs = [holding(name, (HOST, 3), memory=size * 2**30) for name, size in sizes.items()]
     spans = {outcome.name: outcome.facts["spans"][0] for outcome in Scheduler(jobs, torch.device("cuda", 0), 4).run()}
     assert overlap(spans["small"], spans["medium"])
     assert spans["too much for both"][1] >= min(spans["small"][2], spans["medium"][2])
@@ -129,7 +104,7 @@ def test_the_deadline_ends_a_job_and_its_children(tmp_path):
     scheduler, deadline = Scheduler(jobs, CPU, 1), time.monotonic() + 8
     assert list(scheduler.run(deadline)) == []
     assert time.monotonic() < deadline + 2
-    assert (scheduler.interrupted, scheduler.unfinished) == (jobs[:1], jobs)
+    assert ([each.job for each in scheduler.busy], scheduler.unfinished) == (jobs[:1], jobs)
     state = subprocess.run(["ps", "-o", "stat=", "-p", (tmp_path / "pid").read_text()], capture_output=True).stdout
     assert state.strip()[:1] in (b"", b"Z")
 

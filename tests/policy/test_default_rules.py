@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import fusedact
-from benchmarks import __main__ as benchmark
-from benchmarks.jobs import GROUPS
+from benchmarks.cases import GROUPS
 from benchmarks.records import RESULTS, Record
 from fusedact.backends.vendor import onednn
 from fusedact.backends.vendor.kernels import Selectors
@@ -87,19 +86,3 @@ def test_a_route_rule_decides_the_rows_that_it_cites(rule, monkeypatch):
     monkeypatch.setattr(selection, "this_processor", lambda: None)
     for problem in cited_problems(rule.evidence):
         assert selection.route_on_cpu(problem, problem.op.work(problem)) == ("library", rule.reason)
-
-
-@needs_onednn
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the benchmark would run on the GPU")
-def test_the_benchmark_races_the_candidates_of_the_cited_rows(tmp_path, monkeypatch):
-    cited = defaults.Evidence(defaults.XEON, ("Tiny 2x16 to 16",), training=True)
-    monkeypatch.setattr(benchmark, "EVIDENCE", [cited])
-    monkeypatch.setattr(benchmark.records, "file_name", lambda machine: defaults.XEON)
-    monkeypatch.setattr(benchmark, "ceilings_job", lambda *_: None)
-    options = benchmark.argparse.Namespace(
-        dtype="float32", routes=False, groups=[*GROUPS, "models"], only="", quick=False, compile="none", cited=True
-    )
-    _, job = benchmark.select(options, benchmark.Setting(torch.device("cpu"), torch.float32, 0, candidates=True))
-    row = job.run().facts["row"]
-    assert (row["name"], row["mode"], row["failures"]) == ("Tiny 2x16 to 16", "forward+backward", {})
-    assert {"fusedact, library, as_convolution", "fusedact, library, gradients onednn"} < row["contenders"].keys()

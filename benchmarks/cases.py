@@ -1,0 +1,79 @@
+"""The table of timed cases. Adding one is an entry here, or for a single op in fusedact/bench/shapes.py."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.job import Settings
+from fusedact.bench import shapes
+from fusedact.bench.case import Case, block
+from fusedact.bench.models import ModelCase, checkpointed, language, lora, vision, vocoder
+
+
+def models(gpu: bool) -> list[ModelCase]:
+    images, tokens = (64, (32, 512)) if gpu else (8, (4, 128))
+    batches = (1, 8, 64) if gpu else (1, 8)
+    widths = {"hidden_size": 2048 if gpu else 512, "intermediate_size": 5632 if gpu else 1408}
+    llama = partial(language, architecture="LlamaModel", use_cache=False)
+    llama_style = partial(llama, shape=tokens, **widths, num_hidden_layers=8, num_attention_heads=8)
+    narrow = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 12, "num_attention_heads": 2}
+    return [
+        language("GPT-2 with dropout", "GPT2Model", tokens, use_cache=False),
+        language("BERT-base with dropout", "BertModel", tokens),
+        llama_style("Llama-style"),
+        llama_style("Llama-style, checkpointed", adapt=[checkpointed]),
+        llama_style("Llama-style with LoRA", adapt=[lora]),
+        vision("ResNet-50", "resnet50", images, training=True),
+        vision("EfficientNet-B0", "efficientnet_b0", images, training=True),
+        *(vision("MobileNetV2", "mobilenet_v2", batch) for batch in batches),
+        *(vision("ResNet-50", "resnet50", batch) for batch in batches),
+        vision("ConvNeXt-T", "convnext_tiny", images),
+        vocoder("HiFi-GAN", (16, 512) if gpu else (1, 64)),
+        llama("Llama of width 32", shape=(1, 1), training=False, **narrow),  # it measures the host
+    ]
+
+
+def sizes(gpu: bool) -> list[ModelCase]:
+    """Frozen models that serve inputs of many sizes."""
+    distilbert, resnet = language("", "DistilBertModel", (1, 64), training=False), vision("", "resnet18", 1, 128)
+    return [
+        replace(distilbert, name="DistilBERT, 40 lengths", served=[(1, length) for length in range(4, 124, 3)]),
+        replace(resnet, name="ResNet-18, 12 image sizes", served=[(1, 3, side, side) for side in range(64, 256, 16)]),
+    ]
+
+
+GROUPS: dict[str, Callable[[bool], Sequence[Case | ModelCase]]] = {
+    "models": models,
+    "sizes": sizes,
+    "layers": shapes.layers,
+    "blocks": shapes.blocks,
+    "narrow": shapes.narrow,
+    "norms": shapes.norms,
+    "media": shapes.media,
+    "calls": shapes.calls,
+    "convolutions": shapes.convolutions,
+    "growth": shapes.growth,
+}
+
+REHEARSAL: dict[str, Sequence[Case | ModelCase]] = {
+    "models": [
+        language("GPT-2", "GPT2Model", (2, 8), n_layer=1, n_embd=32, n_head=2, use_cache=False),
+        vision("ResNet-18", "resnet18", 2, 64),
+    ],
+    "sizes": [replace(vision("ResNet-18 at two sizes", "resnet18", 1, 64), served=[(1, 3, 32, 32), (1, 3, 48, 48)])],
+    "blocks": [block("Tiny", 4, 16, 16, "gelu")],
+    "calls": shapes.calls(gpu=False),
+}
+
+
+def chosen(settings: Settings) -> list[tuple[str, Case | ModelCase]]:
+    """Each case of the run's groups, after its group."""
+    table = REHEARSAL if settings.rehearsal else {group: cases(settings.gpu) for group, cases in GROUPS.items()}
+    return [(group, case) for group in table if group in settings.groups for case in table[group]]
+
+
+def compiled(gpu: bool) -> list[Case]:
+    """The layers on which torch.compile races by default."""
+    return [*shapes.sample(gpu), *shapes.norms(gpu), *shapes.media(gpu), shapes.calls(gpu)[0]]
