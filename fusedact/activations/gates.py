@@ -158,13 +158,18 @@ declare(
 
 
 @jit
+def _quick_gelu_slope(z: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    return gate * (1.0 - gate) * z * 1.702 + gate  # 1.702 * z could overflow, meet the saturated gate's 0 and give NaN
+
+
+@jit
 def _quick_gelu(z: tl.tensor) -> tl.tensor:
     return z * sigmoid(1.702 * z)
 
 
 @jit
 def _quick_gelu_backward(dy: tl.tensor, z: tl.tensor) -> tl.tensor:
-    return _silu_backward(dy, 1.702 * z)
+    return dy * _quick_gelu_slope(z, sigmoid(1.702 * z))
 
 
 @jit
@@ -174,7 +179,7 @@ def _fast_quick_gelu(z: tl.tensor) -> tl.tensor:
 
 @jit
 def _fast_quick_gelu_backward(dy: tl.tensor, z: tl.tensor) -> tl.tensor:
-    return _fast_silu_backward(dy, 1.702 * z)
+    return dy * _quick_gelu_slope(z, fast_sigmoid2(z * (-1.702 * LOG2_E)))
 
 
 declare(
@@ -182,7 +187,7 @@ declare(
     lambda z: z * torch.sigmoid(1.702 * z),
     _quick_gelu,
     _quick_gelu_backward,
-    lambda dy, z: _silu_gradient(dy, 1.702 * z),
+    lambda dy, z: _silu_gradient(dy, (1.702 * z).clamp_(-1e4, 1e4)),  # the product could overflow
     inplace=lambda z: z.mul_((1.702 * z).sigmoid_()),
     fast=(_fast_quick_gelu, _fast_quick_gelu_backward),
 )

@@ -20,7 +20,7 @@ def _flat_gradient(dy: Tensor, *_: object) -> Tensor:
 
 @jit
 def _ceil(z: tl.tensor) -> tl.tensor:
-    return tl.ceil(z)
+    return tl.where((z > 0) & (z < 1), 1.0, tl.ceil(z))  # on a GPU, `ceil` takes a subnormal number for 0
 
 
 declare("ceil", torch.ceil, _ceil, _flat_backward, _flat_gradient, saves="nothing", inplace=torch.ceil_)
@@ -28,7 +28,7 @@ declare("ceil", torch.ceil, _ceil, _flat_backward, _flat_gradient, saves="nothin
 
 @jit
 def _floor(z: tl.tensor) -> tl.tensor:
-    return tl.floor(z)
+    return -_ceil(-z)
 
 
 declare("floor", torch.floor, _floor, _flat_backward, _flat_gradient, saves="nothing", inplace=torch.floor_)

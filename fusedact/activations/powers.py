@@ -65,7 +65,7 @@ declare("sqrt", torch.sqrt, _sqrt, _sqrt_backward, lambda dy, y: dy / (2 * y), s
 
 @jit
 def _rsqrt(z: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(z)
+    return 1.0 / tl.sqrt_rn(z)  # on a GPU, `rsqrt` takes a subnormal number for 0
 
 
 @jit

@@ -268,15 +268,26 @@ def _selu_backward(dy: tl.tensor, y: tl.tensor) -> tl.tensor:
     return dy * tl.where(y <= 0, y + SELU_SCALED_ALPHA, SELU_SCALE)
 
 
-declare(
+@jit
+def _selu_input_backward(dy: tl.tensor, z: tl.tensor) -> tl.tensor:
+    return dy * tl.where(z <= 0, SELU_SCALED_ALPHA * libdevice.exp(z), SELU_SCALE)
+
+
+_SELU_FROM_INPUT = Definition(
     "selu",
     torch.selu,
     _selu,
-    _selu_backward,
-    lambda dy, y: aten.elu_backward(dy, _SELU_SCALED_ALPHA / _SELU_SCALE, _SELU_SCALE, 1, True, y),
-    saves="output",
+    _selu_input_backward,
+    lambda dy, z: aten.elu_backward(dy, _SELU_SCALED_ALPHA / _SELU_SCALE, _SELU_SCALE, 1, False, z),
     inplace=torch.selu_,
     module=nn.SELU,
+)
+TABLE["selu"] = replace(
+    _SELU_FROM_INPUT,
+    backward=_selu_backward,
+    gradient=lambda dy, y: aten.elu_backward(dy, _SELU_SCALED_ALPHA / _SELU_SCALE, _SELU_SCALE, 1, True, y),
+    saves="output",
+    finer=_SELU_FROM_INPUT,  # as for elu
 )
 
 

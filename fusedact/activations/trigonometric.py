@@ -178,7 +178,8 @@ def _acosh(z: tl.tensor) -> tl.tensor:
 
 @jit
 def _acosh_backward(dy: tl.tensor, z: tl.tensor) -> tl.tensor:
-    return dy * tl.where(tl.abs(z) > 1e9, 1.0 / tl.abs(z), tl.rsqrt((z - 1.0) * (z + 1.0)))
+    size = tl.abs(z)  # at -1, the product below would be -0
+    return dy * tl.where(size > 1e9, 1.0 / size, tl.rsqrt((size - 1.0) * (size + 1.0)))
 
 
 declare(
