@@ -30,6 +30,8 @@ from fusedact.policy.timing import peak_memory, race
 MODEL = "distilbert/distilgpt2"
 LEARNING_RATE = 5e-5
 LOSS_TOLERANCE = 0.1  # DistilGPT2's logits are so large that bfloat16 rounds each of them by about this much
+GRADIENT_TOLERANCE = 1.5  # the fused gradient's error against float32, as a multiple of eager's
+CHECKED_STEPS = 3  # later, the two runs have drifted apart, so only their average losses are compared
 
 
 class Size(NamedTuple):
@@ -79,6 +81,14 @@ class Trainer:
         with launched_kernels() as backward:
             loss.backward()
         return Pass(loss.item(), forward, backward)
+
+    def gradient_error(self, batch: Tensor) -> float:
+        """How far the gradients that the parameters hold are from plain PyTorch's in float32, relative to those."""
+        parameters = list(self.model.parameters())
+        with fusedact.options(route="unfused"):
+            exact = torch.autograd.grad(self.model(batch, labels=batch, use_cache=False).loss, parameters)
+        differences = [parameter.grad - gradient for parameter, gradient in zip(parameters, exact)]
+        return (get_total_norm(differences) / get_total_norm(exact)).item()
 
 
 def read_text(path: Path | None) -> str:
@@ -142,34 +152,31 @@ def check_kernels(result: Pass, batch: Tensor) -> list[str]:
     return [f"{kernel} did not run in {name}" for name, counts in halves.items() if kernel not in counts]
 
 
-def check_gradients(eager: nn.Module, fused: nn.Module, batch: Tensor) -> list[str]:
-    """Compare the gradients that the two models hold with the batch's gradient in float32, and return what is wrong."""
-    loss = eager(batch, labels=batch, use_cache=False).loss
-    exact = torch.autograd.grad(loss, list(eager.parameters()))
-
-    def error(model: nn.Module) -> float:
-        differences = [parameter.grad - gradient for parameter, gradient in zip(model.parameters(), exact)]
-        return (get_total_norm(differences) / get_total_norm(exact)).item()
-
-    eager_error, fused_error = error(eager), error(fused)
-    print(f"\nRelative error of the first gradient against float32: eager {eager_error:.4f}, fused {fused_error:.4f}")
-    return [] if fused_error <= 1.5 * eager_error else ["the fused gradient is less accurate than eager's"]
-
-
 def train(eager: Trainer, fused: Trainer, batches: Tensor, steps: int) -> list[str]:
-    """Train both models on the same batches, print their losses, and return what is wrong."""
+    """Train both models on the same batches, print their losses and their gradients' errors, and return what is wrong."""
     failures, differences = [], []
-    for step in range(steps):
-        batch = batches[step % len(batches)]
+    for step in range(1, steps + 1):
+        batch = batches[(step - 1) % len(batches)]
         eager_pass, fused_pass = eager.observed_pass(batch), fused.observed_pass(batch)
-        if step == 0:
+        if step == 1:
             failures += check_kernels(fused_pass, batch)
-            failures += check_gradients(eager.model, fused.model, batch)
-            print("\n  step  eager loss  fused loss")
+            print(
+                f"\nTolerances: the losses may differ by {LOSS_TOLERANCE}. A gradient's error is taken against float32,"
+            )
+            print(f"and the fused one may be {GRADIENT_TOLERANCE} times eager's.")
+            print("\n  step  eager loss  fused loss  eager error  fused error")
+        row = f"{step:6}  {eager_pass.loss:10.4f}  {fused_pass.loss:10.4f}"
+        differences.append(abs(fused_pass.loss - eager_pass.loss))
+        if step <= CHECKED_STEPS:
+            eager_error, fused_error = eager.gradient_error(batch), fused.gradient_error(batch)
+            row += f"  {eager_error:11.4f}  {fused_error:11.4f}"
+            if not differences[-1] <= LOSS_TOLERANCE:
+                failures.append(f"the losses differ in step {step}")
+            if not fused_error <= GRADIENT_TOLERANCE * eager_error:
+                failures.append(f"the fused gradient is less accurate than eager's in step {step}")
+        print(row, flush=True)
         eager.update()
         fused.update()
-        print(f"{step + 1:6}  {eager_pass.loss:10.4f}  {fused_pass.loss:10.4f}", flush=True)
-        differences.append(abs(fused_pass.loss - eager_pass.loss))
     difference = statistics.fmean(differences)
     print(f"The two losses differ by {difference:.4f} on average.")
     if not difference <= LOSS_TOLERANCE:

@@ -5,6 +5,7 @@ import re
 import runpy
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from fusedact.bench.accuracy import launched_kernels
 from fusedact.ops import block_backward
 from fusedact.triton_kernels.common.launch import Launch
 from tests.support.harness import CUDA, ROOT
+from tests.support.ptx import executed_for
 
 pytestmark = pytest.mark.slow
 SCRIPT = str(ROOT / "examples" / "finetune_distilgpt2.py")
@@ -49,17 +51,32 @@ def folder(transformers, small_model, tmp_path):
     return tmp_path / "model"
 
 
-def losses(output):
-    return [(float(eager), float(fused)) for eager, fused in re.findall(r"^ +\d+ +(\S+) +(\S+)$", output, re.MULTILINE)]
+def steps(output):
+    """For each step: eager's loss, the fused loss, and at first the errors of their gradients."""
+    return [list(map(float, row.split())) for row in re.findall(r"^ +\d+ +([\d. ]+)$", output, re.MULTILINE)]
 
 
-def test_the_pretrained_model_trains_on_the_matmul_kernels(example, capsys):
-    example("--steps", 2)
+def test_the_pretrained_model_trains_on_the_compiled_kernels(example, request, monkeypatch, capsys):
+    executed = []
+
+    @contextmanager
+    def as_compiled_for_hopper():
+        with executed_for("sm_90") as launches:
+            yield
+        executed.extend(launch.name for launch in launches)
+
+    if not CUDA:
+        request.getfixturevalue("executor")
+        monkeypatch.setattr(fusedact.testing, "interpreted", as_compiled_for_hopper)
+    example("--steps", 3)
     output = capsys.readouterr().out
     kernel = "matmul_pointer" if "has no TMA" in output else "matmul_tma"
     assert re.search(f"forward: +12 x {kernel}", output) and re.search(f"backward: .*6 x {kernel}", output)
-    assert len(losses(output)) == 2
-    assert max(max(pair) for pair in losses(output)) < 6  # random weights would give about 11
+    assert CUDA or executed.count("matmul_tma") == 3 * (12 + 6)
+    assert "may differ by 0.1." in output and "1.5 times eager's" in output and len(steps(output)) == 3
+    for eager_loss, fused_loss, eager_error, fused_error in steps(output):
+        assert eager_loss < 7 and abs(fused_loss - eager_loss) <= 0.1  # random weights would give about 11
+        assert fused_error <= 1.5 * eager_error < 0.3
 
 
 def test_a_saved_model_learns_a_text_that_windows_saved(example, folder, tmp_path, capsys):
@@ -68,7 +85,7 @@ def test_a_saved_model_learns_a_text_that_windows_saved(example, folder, tmp_pat
     example("--model", folder, "--text", text, "--steps", 4)
     output = capsys.readouterr().out
     assert "(6001 tokens)" in output  # six bytes a line, and the end of the text
-    first, *_, last = losses(output)
+    first, *_, last = steps(output)
     assert last[0] < first[0] - 0.05 and last[1] < first[1] - 0.05
 
 
