@@ -1,4 +1,7 @@
-"""The shallow and ping-pong kernels, which the tests reach by imposing them as the tuned winner."""
+"""The shallow and ping-pong kernels, which the tests reach by imposing them as the tuned winner.
+
+They run as compiled, because the interpreter cannot run Gluon.
+"""
 
 import random
 
@@ -11,15 +14,16 @@ from tests.support.harness import CUDA, random_epilogue
 
 pytest.importorskip("triton")
 
-both = pytest.mark.parametrize("kernel", ["shallow", "pingpong"], indirect=True)
-pingpong_only = pytest.mark.parametrize("kernel", ["pingpong"], indirect=True)
+PINGPONG = pytest.param("pingpong", marks=pytest.mark.slow)
+both = pytest.mark.parametrize("kernel", ["shallow", PINGPONG], indirect=True)
+pingpong_only = pytest.mark.parametrize("kernel", [PINGPONG], indirect=True)
 
 
 @pytest.fixture
-def kernel(request, triton):
+def kernel(request, compiled):
     """The name of the imposed kernel's launches."""
-    gpu = describe(torch.empty(0, device=triton.device).device)
-    if not gpu.has_tma or (request.param == "pingpong" and not (CUDA and gpu.capability == 90)):
+    gpu = describe(torch.empty(0, device=compiled.device).device)
+    if not gpu.has_tma or (request.param == "pingpong" and gpu.capability != 90):
         pytest.skip("this kernel is not for this GPU")
     with imposing(Winner("triton", request.param)):
         yield f"matmul_{request.param}"
@@ -36,7 +40,7 @@ def layer(M, N, K, dtype=torch.bfloat16, **rest):
 
 @both
 @pytest.mark.parametrize("seed", range(12))
-def test_random_problems_with_ragged_edges(triton, kernel, seed):
+def test_random_problems_with_ragged_edges(compiled, kernel, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     dtype = rng.choice([torch.float16, torch.bfloat16])
@@ -45,27 +49,27 @@ def test_random_problems_with_ragged_edges(triton, kernel, seed):
     a, b = torch.randn(M, K), torch.randn(K, N) if rng.random() < 0.5 else torch.randn(N, K).T
     arguments = {"input": a.to(dtype), "other": (b / K**0.5).to(dtype)} | random_epilogue(rng, (N,), dtype)
     arguments |= {"residual": torch.randn(M, N).to(dtype) if rng.random() < 0.5 else None}
-    triton.check("matmul", arguments, frozen=["scale", "output_scale"] if rng.random() < 0.7 else arguments)
-    assert matmuls(triton) == [kernel]
+    compiled.check("matmul", arguments, frozen=["scale", "output_scale"] if rng.random() < 0.7 else arguments)
+    assert matmuls(compiled) == [kernel]
 
 
 @both
-def test_a_1x1_convolution_with_a_skip_connection(triton, kernel):
+def test_a_1x1_convolution_with_a_skip_connection(compiled, kernel):
     x, skip = (torch.randn(3, 11, 13, channels).permute(0, 3, 1, 2).bfloat16() for channels in (24, 144))
     weight, bias = (torch.randn(144, 24, 1, 1) / 5).bfloat16(), torch.randn(144).bfloat16()
-    triton.check("conv2d", {"input": x, "weight": weight, "bias": bias, "residual": skip, "activation": "silu"})
-    assert matmuls(triton) == [kernel]
+    compiled.check("conv2d", {"input": x, "weight": weight, "bias": bias, "residual": skip, "activation": "silu"})
+    assert matmuls(compiled) == [kernel]
 
 
 @pingpong_only
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize(("rows", "width", "hidden"), [(700, 72, 136), (130, 392, 200)])
-def test_a_gated_block(triton, kernel, training, rows, width, hidden):
+def test_a_gated_block(compiled, kernel, training, rows, width, hidden):
     gate, up, down = layer(rows, hidden, width), layer(1, hidden, width), layer(1, width, hidden)
     arguments = {"input": gate["input"], "gate_weight": gate["weight"], "up_weight": up["weight"]}
     arguments |= {"down_weight": down["weight"], "gate_bias": gate["bias"], "up_bias": up["bias"], "activation": "silu"}
-    triton.check("gated_mlp", arguments, frozen=[] if training else arguments)
-    assert matmuls(triton)[0] == kernel
+    compiled.check("gated_mlp", arguments, frozen=[] if training else arguments)
+    assert matmuls(compiled)[0] == kernel
 
 
 @pytest.mark.parametrize(("K", "residual", "name"), [(64, True, "shallow"), (64, False, "tma"), (192, True, "tma")])
@@ -89,6 +93,6 @@ def test_the_rules_take_the_shallow_kernel_for_a_widening_layer_with_a_residual(
     ],
     ids=["float32 residual", "transposed residual", "two full operands", "three outputs", "transposed input"],
 )
-def test_what_they_cannot_run_goes_to_the_tma_kernel(triton, kernel, change):
-    triton.check("linear", layer(264, 136, 64, activation="gelu") | change())
-    assert matmuls(triton) == ["matmul_tma"]
+def test_what_they_cannot_run_goes_to_the_tma_kernel(compiled, kernel, change):
+    compiled.check("linear", layer(264, 136, 64, activation="gelu") | change())
+    assert matmuls(compiled) == ["matmul_tma"]

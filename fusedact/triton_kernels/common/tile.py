@@ -61,8 +61,8 @@ def multiple(count: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 def remainder(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     """`index % size`, for a result that may be divided again, as a tile's rows are by `offsets`.
 
-    If both divisors are multiples of 4, say, Triton takes every remainder of a remainder for one too. It then widens
-    loads that are not aligned (Triton's issue 11544).
+    If both divisors are multiples of 4, say, Triton before 3.9 takes every remainder of a remainder for one too. It
+    then widens loads that are not aligned.
     """
     return tl.multiple_of(index % size, 1)
 
