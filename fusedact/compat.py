@@ -9,8 +9,10 @@ Where a private function exists, our name is bound directly to it, because the c
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import pkgutil
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -129,27 +131,63 @@ _fake_tensor = _find("torch._subclasses.fake_tensor:FakeTensor")
 _functional_tensor = _find("torch._subclasses.functional_tensor:FunctionalTensor")
 TRACING_TYPES: tuple[type, ...] = tuple(cls for cls in (_fake_tensor, _functional_tensor) if cls is not None)
 
-HAS_VERSIONS = _find("torch:Tensor._version") is not None
 
+# Copy-on-write marks, through which a frozen model sees writes to its weights. Without them it takes no snapshots.
 
-def version(tensor: Tensor) -> int:
-    """A count of the edits made in place. Only for use where HAS_VERSIONS is true."""
-    return tensor._version
-
-
-_lazy_clone = _find("torch:_lazy_clone")
+_lazy_clone = _find("torch:_lazy_clone", lambda tensor: None)
 is_copy_on_write: Callable[[Tensor], bool] = _find("torch._C:_is_cow_tensor", lambda tensor: False)
+_storage_users = _find("torch._C:_storage_Use_Count", lambda address: 0)
+thread_frames = sys._current_frames
 
 
 def mark_copy_on_write(tensor: Tensor) -> bool:
     """Make `is_copy_on_write` true of its storage until the next write to it, if that can be done."""
-    if _lazy_clone is None or not NAMES["torch._C:_is_cow_tensor"]:
-        return False
+    if _RESIZE_IGNORES_MARKS:
+        _unmark_before_resizing()
     try:
-        _lazy_clone(tensor)  # the clone is dropped at once, so a write has nothing to copy
+        _lazy_clone(tensor.detach())  # the clone is dropped at once, so a write has nothing to copy
     except RuntimeError:  # the memory is mapped, shared or another library's
         return False
-    return True
+    return is_copy_on_write(tensor)  # on a GPU, PyTorch may have made a real copy instead
+
+
+# These releases leave a marked storage broken once it has grown: the next write to it, or torch.save, fails an assert.
+_RESIZE_IGNORES_MARKS = "2.12" <= torch.__version__ < "2.16"
+
+
+@functools.cache
+def _unmark_before_resizing() -> None:
+    """On the classes, because any alias can resize a weight, and an instance's attribute would be pickled."""
+
+    def wrap(cls: type, name: str) -> None:
+        resize = getattr(cls, name)
+
+        @functools.wraps(resize)
+        def unmark_and_resize(self: Any, *args: Any, **kwargs: Any) -> Any:
+            is_plain = type(self) in (Tensor, nn.Parameter) and not torch.compiler.is_compiling() and has_storage(self)
+            storage = self.untyped_storage() if is_plain else self
+            if "fusedact_mark" in vars(storage):
+                storage.data_ptr()  # counts as asking to write
+            return resize(self, *args, **kwargs)
+
+        setattr(cls, name, unmark_and_resize)
+
+    wrap(Tensor, "resize_")
+    wrap(Tensor, "resize_as_")
+    wrap(torch.UntypedStorage, "resize_")  # FSDP resizes its weights' storages at every call
+
+
+def move_to_own_memory(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Move it and all its aliases to memory that PyTorch allocated, if that can be done. Returns what it left."""
+    storage: Any = tensor.untyped_storage()
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(left := storage.clone())
+        return left
+    if _storage_users(storage._cdata) != 2:  # the tensor and `storage`. In torch 2.11, an alias could not follow
+        return None
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.new_empty(0).set_(storage.clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return storage
 
 
 # Without it, the saved tensors live until backward returns.
@@ -310,6 +348,7 @@ onednn_transposed_convolution = _onednn("_convolution_transpose_pointwise.defaul
 onednn_pack_transposed = _onednn("_reorder_convolution_transpose_weight")
 onednn_pack_linear = _onednn("_reorder_linear_weight")
 onednn_pack_convolution = _onednn("_reorder_convolution_weight")
+_onednn_descriptor = _onednn("_get_mkldnn_serialized_md")
 
 HAS_ONEDNN_KERNELS = all([onednn_linear, onednn_linear_binary, onednn_convolution])
 HAS_ONEDNN_PACKING = all(
@@ -320,8 +359,14 @@ HAS_ONEDNN_PACKING = all(
         onednn_convolution_binary_in_place,
         onednn_transposed_convolution,
         onednn_pack_transposed,
+        _onednn_descriptor,
     ]
 )
+
+
+def onednn_format(packed: Tensor) -> bytes:
+    """The same for two packed weights if they lie alike. The upper half of a word may be uninitialised padding."""
+    return bytes(byte for index, byte in enumerate(_onednn_descriptor(packed).tolist()) if index % 8 < 4)
 
 
 # Modules. The rewriter reads a module's own dictionaries by name, also in the code that it generates. It may do so

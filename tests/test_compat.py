@@ -17,7 +17,7 @@ from tests.support.harness import ROOT
 NAMES = [name for name in compat.NAMES if "_inductor" not in name]  # those are looked up when a graph is compiled
 OF_MODULES = [name for name in NAMES if name.startswith(("torch.nn:Module.", "torch.nn.modules.module:"))]
 ESSENTIAL = list(compat._ESSENTIAL)
-VERSION = "torch:Tensor._version"
+MARKS = ["torch:_lazy_clone", "torch._C:_is_cow_tensor"]
 VENDORS = [name for name in NAMES if "ops.mkldnn" in name and "supported" not in name]
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="it forks a process that has imported PyTorch")
 
@@ -36,9 +36,7 @@ def check_without(groups):
         assert all(name.replace(":", ".") in outcome["warnings"][0] for name in names)
         assert outcome["routes"] == ["library" if missing.isdisjoint(ESSENTIAL) else "unfused"], names
         assert bool(outcome["fused"]) == missing.isdisjoint(OF_MODULES), names
-        packs = torch.backends.mkldnn.is_available() and missing.isdisjoint(
-            [*ESSENTIAL, *OF_MODULES, *VENDORS, VERSION]
-        )
+        packs = torch.backends.mkldnn.is_available() and missing.isdisjoint([*ESSENTIAL, *OF_MODULES, *VENDORS, *MARKS])
         assert any("packed" in reason for reason in outcome["frozen"]) == packs, names
 
 

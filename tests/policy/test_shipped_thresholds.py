@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import fusedact
 from fusedact.triton_kernels.common.launch import Launch
 from tests.rewrite.compare import TOLERANCE, trained, twins
-from tests.rewrite.frozen import needs_onednn, operators
+from tests.rewrite.freeze.models import needs_onednn, operators
 
 
 @pytest.mark.parametrize(("height", "route"), [(127, "unfused"), (128, "library")])

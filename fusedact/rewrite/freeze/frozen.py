@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple, NoReturn, cast
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NoReturn, cast
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, UntypedStorage, is_grad_enabled
 from torch.fx import Node
 
 from fusedact.activations import resolve
-from fusedact.compat import HAS_VERSIONS, dispatch_mode_count, is_any_autocast_enabled, may_be_transformed
+from fusedact.compat import dispatch_mode_count, is_any_autocast_enabled, may_be_transformed, onednn_enabled
 from fusedact.ops.layer_library import LibraryLayer
-from fusedact.policy.device import STAND_INS
+from fusedact.policy.frozen import packed_kernel
 from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.routing import PLAIN_TYPES
-from fusedact.rewrite.freeze.kernels import Kernel, fused_op, packed_kernel
-from fusedact.rewrite.freeze.snapshot import Snapshot
-from fusedact.rewrite.freeze.watch import Watch
+from fusedact.rewrite.freeze.plans import FrozenPlan, frozen_problem, fused_plan, packed_plan
+from fusedact.rewrite.freeze.snapshot import Snapshot, foldable
+from fusedact.rewrite.freeze.watch import Memo, Watch
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.nodes import is_weight, users
 from fusedact.rewrite.patterns.parts import Operands
 from fusedact.rewrite.patterns.step import Attempt, StepValues, compute_dtype
 from fusedact.rewrite.patterns.steps import LayerStep, Step, step_for
-
-MAX_LAYOUTS = 256  # for which a step or a run remembers its kernels
 
 _ADDENDS = ("residual", "output_residual")
 _OVERWRITING = ("conv2d", "conv3d")  # the layers for which oneDNN can add into a residual
@@ -47,36 +46,28 @@ class _RefuseBackward(torch.autograd.Function):
 
 
 def must_skip_snapshots() -> bool:
-    """torch.func and dispatch modes need ops that they know, and forward-mode AD a derivative.
-
-    Without tensors' versions, a snapshot of mapped or shared weights could not be watched.
-    """
-    return may_be_transformed() or dispatch_mode_count() > 0 or not HAS_VERSIONS
+    """torch.func and dispatch modes need ops that they know, and forward-mode AD a derivative."""
+    return may_be_transformed() or dispatch_mode_count() > 0
 
 
-def may_use_onednn() -> bool:
-    if torch.is_autocast_enabled("cpu"):
-        return False
-    return STATE.route == "library" or (STATE.route == "auto" and "cpu" not in STAND_INS)
+def is_capturing() -> bool:
+    """Whether a CUDA graph is recording the addresses of what the kernels read."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def layout_key(operand: Tensor) -> Hashable:
-    """What a kernel may assume of an operand, or None for one that is no plain dense tensor."""
-    if type(operand) not in PLAIN_TYPES or operand.is_nested or operand.layout != torch.strided:
-        return None
-    return operand.shape, operand.stride(), operand.dtype, operand.device
+def layouts_of(operands: Iterable[Tensor]) -> tuple[Hashable, ...] | None:
+    """What a plan may assume of these, or None if one is no plain dense tensor."""
+    layouts = []
+    for operand in operands:
+        if type(operand) not in PLAIN_TYPES or operand.is_nested or operand.layout != torch.strided:
+            return None
+        layouts.append((operand.shape, operand.stride(), operand.dtype, operand.device))
+    return tuple(layouts)
 
 
-class Shortcut(NamedTuple):
-    """What a step's call comes down to, while its weights stay as they are and its variables keep their layouts."""
-
-    run: Callable[..., Tensor]  # of the values at `FrozenStep.variables`
-    watch: Watch  # of the values at `FrozenStep.held`
-
-
-class _State(NamedTuple):
-    snapshot: Snapshot
-    kernels: dict[Hashable, Kernel]
+def settings() -> Hashable:
+    """What else a plan depends on, apart from autocast. The number of threads decides a packed weight's format."""
+    return STATE.route, STATE.epoch, onednn_enabled(), torch.get_num_threads()
 
 
 def _constant_operands(chain: Chain) -> set[str]:
@@ -93,19 +84,21 @@ class FrozenStep(LayerStep):
         """`overwritten` names the addend, if there is one, whose memory the result may take."""
         super().__init__(chain)
         self._stages, self._overwritten = chain.stages, overwritten
-        self._constants = _constant_operands(chain)
-        self._state: _State | None = None
+        self._plans: Memo[FrozenPlan] = Memo()
+        self._watch: Watch | None = None  # of the latest snapshot. Its marks outlive that, to pass on what they know
+        self._unwatchable: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()  # the weight's, while it has no snapshot
+        constants = _constant_operands(chain)
         named = [(name.partition(".")[0], value) for name, value in chain.arguments]
-        self.variables = [at for at, (name, _) in enumerate(named) if name not in self._constants]
-        self.held = [at for at, (name, value) in enumerate(named) if name in self._constants and is_weight(value)]
+        self.variables = [at for at, (name, _) in enumerate(named) if name not in constants]
+        self.held = [at for at, (name, value) in enumerate(named) if name in constants and is_weight(value)]
         self._variable_names = list(dict.fromkeys(named[at][0] for at in self.variables))
-        self._held_names = [named[at][0] for at in self.held]
         # A scale that is a tensor could differ from image to image, or add an axis.
         scales = [value for name, value in named if name in ("scale", "output_scale") and isinstance(value, Node)]
         self.is_per_image = bool(self.geometry) and not scales and "permute" not in self._stages
 
-    def worthwhile(self, values: StepValues) -> list[Attempt]:
-        return self._attempts  # a folded norm saves a call at any size
+    def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
+        """With a snapshot, a folded norm saves a call at any size."""
+        return super().worthwhile(values) if self._unwatchable else self._attempts
 
     def apply(self, operands: Operands, values: StepValues) -> Tensor:
         if must_skip_snapshots():
@@ -115,54 +108,102 @@ class FrozenStep(LayerStep):
                 operands = operands | {self._overwritten: operands[self._overwritten].clone()}
             return _RefuseBackward.apply(lambda: self.apply(operands, values), *values)
 
-        snapshot, kernels = self._current(operands, values)
-        if not snapshot.is_usable or operands["input"].dim() < snapshot.smallest_rank:
+        if (key := self._key(values)) is None:
             return self.call(operands)
-        variables = {name: operands[name] for name in self._variable_names}
-        key = _key(list(variables.values()))
-        if (kernel := kernels.get(key)) is not None:
-            return self._launch(kernel, variables)
-        if key is None or "scale" in snapshot.operands(variables):  # `call` multiplies it into the bias
-            return self.call(snapshot.operands(variables))
-        may_pack = variables["input"].is_cpu and may_use_onednn()
-        kernel = packed_kernel(snapshot, variables, self._overwritten is not None) if may_pack else None
-        output = self._launch(kernel := kernel or fused_op(snapshot, variables), variables)
-        if len(kernels) >= MAX_LAYOUTS:
-            kernels.clear()
-        is_finished = all(part.finish(output, *values[at]) is output for part, at in self._attempts[0].finishing)
-        kernels[key] = kernel._replace(is_whole_step=is_finished and len(variables) == len(self.variables))
+        if (plan := self._current(key, values)) is not None:
+            return self._launch(plan, operands)
+        if is_capturing():  # which allows neither marking the weights nor reading a scale's size
+            return self.call(operands)
+        plan = self._plan(operands, values)
+        output = self._launch(plan, operands)
+        if all(part.finish(output, *values[at]) is output for part, at in self._attempts[0].finishing):
+            plan = plan._replace(sources=self._sources(plan, operands, values))
+        self._plans.remember(key, plan, plan.snapshot.watch.marks if plan.snapshot else ())
         return output
 
-    def shortcut(self, values: StepValues) -> Shortcut | None:
-        """For the call that has just been made with these values, if one kernel did all of its work."""
-        state = self._state
-        kernel = state and state.kernels.get(_key([values[at] for at in self.variables]))
-        if not (state and kernel and kernel.is_whole_step):
+    def whole_plan(self, values: StepValues) -> FrozenPlan | None:
+        """That of the call that has just been made with these values, if it did all of the step's work."""
+        plan = self._current(self._key(values), values)
+        return plan if plan is not None and plan.sources is not None else None
+
+    def _key(self, values: StepValues) -> Hashable:
+        if (layouts := layouts_of([values[at] for at in self.variables + self.held])) is None:
             return None
-        watch = state.snapshot.watch
-        return Shortcut(kernel.run, watch) if watch.is_current([values[at] for at in self.held]) else None
+        return layouts, settings(), is_any_autocast_enabled() and compute_dtype(values[0])
 
-    def _launch(self, kernel: Kernel, variables: Operands) -> Tensor:
-        if kernel.is_packed and STATE.logs:
+    def _current(self, key: Hashable, values: StepValues) -> FrozenPlan | None:
+        plan = self._plans.entries.get(key)
+        if plan and plan.snapshot and not plan.snapshot.watch.is_current([values[at] for at in self.held]):
+            return None
+        return plan
+
+    def _launch(self, plan: FrozenPlan, operands: Operands) -> Tensor:
+        if plan.snapshot and is_capturing():  # the graph is good for as long as the model's own weights are
+            plan.snapshot.watch.keep_with_weights(plan.run or plan.snapshot.constants)
+        if plan.run is None:
+            return self.call(plan.snapshot.operands(self._variables(operands)) if plan.snapshot else operands)
+        if plan.packed and STATE.logs:
             log(Call(self.op, resolve(self.activation).name, "library", "oneDNN, with a packed weight", None))
-        return kernel.run(*variables.values())
+        return plan.run(*[operands[name] for name in plan.names])
 
-    def _current(self, operands: Operands, values: StepValues) -> _State:
-        held, state = [values[at] for at in self.held], self._state
-        if state is None or not state.snapshot.watch.is_current(held):
-            self._state = state = None  # so that the old copies are freed before the new ones are made
-            constants = {name: value for name, value in operands.items() if name not in self._variable_names}
-            snapshot = Snapshot(cast(LibraryLayer, self.layer), self._stages, [*zip(self._held_names, held)], constants)
-            self._state = state = _State(snapshot, {})
-        return state
+    def _variables(self, operands: Operands) -> Operands:
+        return {name: operands[name] for name in self._variable_names}
 
+    def _plan(self, own: Operands, values: StepValues) -> FrozenPlan:
+        """With a snapshot where the layer has something to fold or to pack, and its weights can be watched."""
+        layer, variables = cast(LibraryLayer, self.layer), self._variables(own)
+        held = [values[at] for at in self.held]
+        constants = {name: _as_tensor(value, own["weight"]) for name, value in own.items() if name not in variables}
+        snapshot, operands = self._kept_snapshot(held), variables | constants
+        if stages := foldable(layer, self._stages, constants):
+            if snapshot is None and (watch := self._watched(held)):
+                snapshot = Snapshot.folded(watch, constants, layer, stages)
+            if snapshot is None or own["input"].dim() < snapshot.smallest_rank:
+                return FrozenPlan(None)
+            operands = snapshot.operands(variables)
+        if "scale" in operands:  # `call` multiplies it into the bias
+            return FrozenPlan(snapshot if stages else None)
 
-def _key(variables: list[Tensor]) -> Hashable:
-    """Everything that the choice of a kernel depends on. None for operands that can have no kernel of their own."""
-    layouts = tuple(map(layout_key, variables))
-    if None in layouts:
+        problem = frozen_problem(layer, operands)
+        if problem and (kernel := packed_kernel(problem)):
+            if snapshot is None and (watch := self._watched(held)):
+                snapshot = Snapshot.unfolded(watch, constants)
+            if snapshot is not None:
+                copied, overwrite = operands | snapshot.operands(variables), self._overwritten is not None
+                if plan := packed_plan(problem, kernel, snapshot, copied, self._variable_names, overwrite):
+                    return plan
+                # It has too many formats already. PyTorch's kernel must not read the watched weight either.
+                snapshot.constants.setdefault("weight", operands["weight"].detach().clone())
+                return fused_plan(layer, snapshot, snapshot.operands(variables), self._variable_names)
+        if stages:
+            return fused_plan(layer, snapshot, operands, self._variable_names)
+        return fused_plan(layer, None, operands, [name for name, value in own.items() if isinstance(value, Tensor)])
+
+    def _kept_snapshot(self, held: list[Tensor]) -> Snapshot | None:
+        """The one that the plans for other inputs use. If it is stale, it is freed before a new one is made."""
+        snapshot = next((plan.snapshot for plan in list(self._plans.entries.values()) if plan.snapshot), None)
+        if snapshot is None or snapshot.watch.is_current(held):
+            return snapshot
+        self._plans.clear()
         return None
-    return layouts, may_use_onednn(), is_any_autocast_enabled() and compute_dtype(variables[0])
+
+    def _watched(self, held: list[Tensor]) -> Watch | None:
+        self._watch = watch = Watch.of(held)
+        self._unwatchable = weakref.WeakSet([] if watch else [held[0].untyped_storage()])
+        return watch
+
+    def _sources(self, plan: FrozenPlan, operands: Operands, values: StepValues) -> list[int] | None:
+        """Where the plan's operands stand among the step's values, if binding left each of them as it was."""
+        positions = {name.partition(".")[0]: at for at, name in enumerate(self.names)}
+        sources = [positions.get(name, 0) for name in plan.names]
+        is_direct = all(operands[name] is values[at] for name, at in zip(plan.names, sources))
+        return sources if plan.run and is_direct else None
+
+
+def _as_tensor(value: object, weight: Tensor) -> object:
+    if isinstance(value, (int, float)):
+        return torch.tensor(value, dtype=torch.promote_types(weight.dtype, torch.float32), device="cpu")
+    return value
 
 
 def frozen_steps(chains: list[Chain]) -> list[Step]:

@@ -3,126 +3,165 @@
 A tensor's version does not show that: edits through `.data`, fused optimizers and BatchNorm's own updates leave it as
 it was. So we mark the tensor's storage as copy-on-write. PyTorch removes the mark as soon as anything asks to write
 there, and since nothing else shares the storage, it copies nothing.
-
-Mapped, shared and NumPy memory cannot be marked. There we compare the version, and some of the bytes themselves.
 """
 
 from __future__ import annotations
 
-import ctypes
-import functools
+import sys
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import compress
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from fusedact.compat import is_copy_on_write, mark_copy_on_write, version
+from fusedact import compat
 
-# An update to a whole weight changes all of these samples, and so few are quick to compare at every call.
-_SAMPLES, _SAMPLE_BYTES = 4, 128
+MAX_LAYOUTS = 256  # that a memo holds
 
-_is_set_to = Tensor.is_set_to
+Entry = TypeVar("Entry")
+Position = tuple[int, int, int]  # a thread, its innermost frame, and the instruction at which that stands
+
+_IDLE = {("threading", "wait"), ("selectors", "select"), ("concurrent.futures.thread", "_worker")}  # functions
 _lock = threading.RLock()  # a finalizer can run while its own thread holds the lock
-_probes: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by the id of their storage
+_shape, _token = attrgetter("shape"), attrgetter("fusedact_mark")
 
 
-@dataclass
-class Watch:
-    """What some tensors were at one time. It keeps their memory alive, so nothing else can take their place."""
+class Memo(Generic[Entry]):
+    """What was prepared from weights, for each layout of an input. It empties itself when such a weight is freed."""
 
-    aliases: list[Tensor] = field(default_factory=list)
-    probes: list[Tensor] = field(default_factory=list)  # of the marked storages
-    unmarked: list[bool] = field(default_factory=list)  # for each tensor, whether it has a stamp in place of a probe
-    stamps: list[tuple[int, int | None]] = field(default_factory=list)
-    samples: list[ctypes.Array[ctypes.c_char]] = field(default_factory=list)  # views of the unmarked tensors' memory
-    sampled: bytes = b""
+    def __init__(self) -> None:
+        self.entries: OrderedDict[Hashable, Entry] = OrderedDict()
+
+    def remember(self, key: Hashable, entry: Entry, marks: Sequence[Mark]) -> None:
+        with _lock:
+            for mark in marks:
+                mark.memos.add(self)
+            self.entries[key] = entry
+            if len(self.entries) > MAX_LAYOUTS:
+                self.entries.popitem(last=False)
+
+    def clear(self) -> None:
+        with _lock:
+            self.entries = OrderedDict()
+
+
+class Mark:
+    """Shared by the watches of a storage from one write to the next. Neither it nor the storage keeps the other."""
+
+    def __init__(self, storage: UntypedStorage, mapping: UntypedStorage | None) -> None:
+        self.memos: weakref.WeakSet[Memo] = weakref.WeakSet()
+        self.storage = weakref.ref(storage, partial(_clear, self.memos))
+        vars(storage)["fusedact_mark"] = token = weakref.ref(self)
+        weakref.finalize(self, _unmark, weakref.ref(storage), token).atexit = False
+        # A write that began before the mark will not remove it. Only these threads can be in the middle of one.
+        self.writers = _busy_threads()
+        self.mapping = mapping if self.writers else None  # that the storage has left, and they may still be using
+
+
+def _unmark(reference: weakref.ref[UntypedStorage], token: object) -> None:
+    """Leave the storage as we found it, unless a later mark has taken it over."""
+    with _lock:
+        if (storage := reference()) is not None and vars(storage).get("fusedact_mark") is token:
+            del vars(storage)["fusedact_mark"]
+            storage.data_ptr()  # counts as asking to write
+
+
+def _clear(memos: weakref.WeakSet[Memo], _: object) -> None:
+    with _lock:
+        for memo in list(memos):
+            memo.clear()
+
+
+class Watch(NamedTuple):
+    """What some tensors were at one time."""
+
+    marks: list[Mark]
+    views: tuple[list[object], ...]
+    writers: frozenset[Position]
 
     @staticmethod
-    def of(tensor: Tensor, *, values: bool) -> Watch:
-        """Notices another storage, shape or strides. With `values` it notices writes too: make it before the copy."""
-        if not values:
-            return Watch([tensor.detach()], unmarked=[False])
-        if (probe := _probe(tensor)) is not None:
-            return Watch([tensor.detach()], [probe], [False])
-        samples = _samples(tensor)
-        return Watch([tensor.detach()], [], [True], [_stamp(tensor)], samples, b"".join(samples))
+    def of(tensors: Sequence[Tensor]) -> Watch | None:
+        """None if a write to one of them could go unnoticed. Make it before the copies."""
+        marks = []
+        for tensor in tensors:
+            if (mark := _mark(tensor)) is None:
+                return None
+            marks.append(mark)
+        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+            torch.cuda.synchronize(device)  # another stream may still be writing
+        return Watch(marks, _views(tensors), frozenset().union(*[mark.writers for mark in marks]))
 
     @staticmethod
-    def of_all(watches: Iterable[Watch]) -> Watch:
+    def joined(watches: Sequence[Watch]) -> Watch:
         """One watch for the tensors of several, in order."""
-        joined = Watch()
+        joined = Watch([], _views([]), frozenset().union(*[watch.writers for watch in watches]))
         for watch in watches:
-            joined.aliases += watch.aliases
-            joined.probes += watch.probes
-            joined.unmarked += watch.unmarked
-            joined.stamps += watch.stamps
-            joined.samples += watch.samples
-            joined.sampled += watch.sampled
+            joined.marks.extend(watch.marks)
+            for column, more in zip(joined.views, watch.views):
+                column.extend(more)
         return joined
 
     def is_current(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether these are the same tensors, unchanged."""
+        """Whether these are the same tensors, unchanged. A thread that has moved on may have finished a write."""
         try:
-            if not (all(map(_is_set_to, self.aliases, tensors)) and all(map(is_copy_on_write, self.probes))):
-                return False
-        except RuntimeError:  # a meta or sparse tensor has no memory to compare
+            is_same = _views(tensors) == self.views and all(map(compat.is_copy_on_write, tensors))
+        except (AttributeError, RuntimeError):  # a storage without a mark, or a sparse tensor without a storage
             return False
-        if not self.stamps:
-            return True
-        # The addresses come first: they show that the samples' memory has not been freed.
-        stamps = list(map(_stamp, compress(tensors, self.unmarked)))
-        return stamps == self.stamps and b"".join(self.samples) == self.sampled
+        return is_same and (not self.writers or self.writers <= _busy_threads())
+
+    def keep_with_weights(self, kept: object) -> None:
+        """Keep it alive for as long as the first tensor's storage lives, whatever happens to the watch."""
+        vars(self.marks[0].storage()).setdefault("fusedact_kept", {})[id(kept)] = kept
 
 
-def _probe(tensor: Tensor) -> Tensor | None:
-    """A tensor that is copy-on-write until the next write to this one, or None where its storage cannot be marked."""
+def _views(tensors: Sequence[Tensor]) -> tuple[list[object], ...]:
+    """Which elements of which storage each is. In columns, since `map` then runs no Python for each tensor."""
+    tokens = list(map(_token, map(Tensor.untyped_storage, tensors)))
+    return tokens, *[list(map(read, tensors)) for read in (_shape, Tensor.stride, Tensor.storage_offset)]
+
+
+def _mark(tensor: Tensor) -> Mark | None:
     if not (tensor.is_cpu or tensor.is_cuda):  # PyTorch tests its operators for copy-on-write only on these
         return None
-    storage = tensor.untyped_storage()
-    with _lock, torch.inference_mode(False):
-        if (earlier := _probes.get(id(storage))) is not None:
-            if is_copy_on_write(earlier):
-                return earlier
-            earlier.set_(
-                UntypedStorage(device=tensor.device)
-            )  # the new mark must not hide the write from other watches
-        probe = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-        if not mark_copy_on_write(probe):
-            return None
-        # PyTorch 2.14 breaks a storage that is resized while it is marked. FSDP resizes its weights at every call.
-        vars(storage)["resize_"] = functools.partial(_unmark_and_resize, storage)
-        _probes[id(storage)] = probe
-        weakref.finalize(probe, _release, storage).atexit = False
-    return probe
-
-
-def _unmark_and_resize(storage: UntypedStorage, size: int) -> UntypedStorage:
-    storage.data_ptr()  # counts as asking to write
-    return UntypedStorage.resize_(storage, size)
-
-
-def _release(storage: UntypedStorage) -> None:
-    """Leave the storage as we found it, unless a later probe has taken it over."""
     with _lock:
-        if id(storage) not in _probes and vars(storage).pop("resize_", None):
-            storage.data_ptr()
+        token = vars(storage := tensor.untyped_storage()).get("fusedact_mark")
+        if token and (mark := token()) and compat.is_copy_on_write(tensor):
+            writers = mark.writers & _busy_threads()
+            if mark.mapping is not None and writers != mark.writers:  # a write may have ended there
+                storage.copy_(mark.mapping)
+                compat.mark_copy_on_write(tensor)
+            mark.writers, mark.mapping = writers, mark.mapping if writers else None
+            return mark
+        vars(storage).pop("fusedact_mark", None)  # or an old mark, on its way out, would undo ours
+        mapping = compat.move_to_own_memory(tensor) if _is_privately_mapped(tensor) else None
+        return Mark(tensor.untyped_storage(), mapping) if compat.mark_copy_on_write(tensor) else None
 
 
-def _stamp(tensor: Tensor) -> tuple[int, int | None]:
-    return tensor.data_ptr(), None if tensor.is_inference() else version(tensor)
+def _is_privately_mapped(tensor: Tensor) -> bool:
+    """Whether it lies in a file that only this process sees, as a checkpoint does. Other foreign memory is shared."""
+    if sys.platform != "linux" or not tensor.is_cpu or tensor.untyped_storage().resizable():
+        return False
+    address = tensor.data_ptr()
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, permissions, _, _, inode, *_ = line.split()
+        start, end = (int(each, 16) for each in addresses.split(b"-"))
+        if start <= address < end:
+            return permissions.endswith(b"p") and inode != b"0"
+    return False
 
 
-def _samples(tensor: Tensor) -> list[ctypes.Array[ctypes.c_char]]:
-    """Views of a few evenly spaced stretches of a CPU tensor's memory, or of all of it if it is small."""
-    if not tensor.is_cpu or tensor.numel() == 0:
-        return []
-    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    start, size = tensor.data_ptr(), elements * tensor.element_size()
-    if size <= _SAMPLES * _SAMPLE_BYTES:
-        return [(ctypes.c_char * size).from_address(start)]
-    step = (size - _SAMPLE_BYTES) // (_SAMPLES - 1)
-    return [(ctypes.c_char * _SAMPLE_BYTES).from_address(start + index * step) for index in range(_SAMPLES)]
+def _busy_threads() -> frozenset[Position]:
+    """Where the other threads stand, except those that wait for work."""
+    frames = compat.thread_frames()
+    del frames[threading.get_ident()]
+    return frozenset(
+        (thread, id(frame), frame.f_lasti)
+        for thread, frame in frames.items()
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) not in _IDLE
+    )

@@ -21,7 +21,7 @@ from fusedact.rewrite.capture.recorder import Args, Kwargs
 from fusedact.rewrite.capture.refusal import Cause, Refusal, Untraceable
 from fusedact.rewrite.capture.tracer import Guess, KeepClosed, Trace, Tracer
 from fusedact.rewrite.freeze.frozen import frozen_steps
-from fusedact.rewrite.freeze.runs import join_runs
+from fusedact.rewrite.freeze.stretches import join_stretches
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.matcher import match
@@ -176,7 +176,7 @@ def _substitute(trace: Trace, chains: list[Chain], freeze: bool) -> list[Fusion]
     for chain, step in zip(chains, steps):
         substitute(chain, step)
     for graph in trace.graphs:
-        join_runs(graph)
+        join_stretches(graph)
     return fusions
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 import fusedact
 from tests.rewrite.compare import assert_same, net, on_routes, patterns, twins
-from tests.rewrite.frozen import operators
+from tests.rewrite.freeze.models import operators
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse found nothing")
 

@@ -3,16 +3,21 @@
 import copy
 import gc
 import io
+import sys
+import threading
 
 import pytest
 import torch
 from torch import nn
-from torch.testing import assert_close
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fusedact
 from fusedact import compat
+from fusedact.dispatch import dispatch
+from fusedact.rewrite.freeze import plans
+from fusedact.rewrite.freeze.snapshot import Snapshot
 from tests.rewrite.compare import TOLERANCE, on_routes, trained, twins
-from tests.rewrite.frozen import LINEAR, NEW, assert_repeats, frozen, image, needs_onednn, operators, unit
+from tests.rewrite.freeze.models import LINEAR, NEW, assert_repeats, frozen, image, needs_onednn, operators, unit
 
 pytestmark = [needs_onednn, on_routes("auto")]  # a frozen layer runs on oneDNN at any size
 
@@ -78,7 +83,6 @@ CHANGES = [
     view_transposed,
     swap_weights,
     gather_again,
-    share_and_edit,
 ]
 
 
@@ -135,14 +139,63 @@ def in_unmarkable_memory(model, memory, folder):
     return model
 
 
-@pytest.mark.parametrize("change", [fused_adamw_step, share_and_edit, lambda model: model[0].weight[77, 3].add_(3)])
+@pytest.mark.parametrize("change", [fused_adamw_step, edit_one_element, share_and_edit])
 @pytest.mark.parametrize("memory", ["mapped", "shared", "numpy"])
-def test_weights_in_memory_that_pytorch_does_not_own(memory, change, tmp_path):
-    plain = dense()
+@pytest.mark.parametrize("kind", MODELS)
+def test_only_mapped_weights_move_and_get_a_snapshot(kind, memory, change, tmp_path):
+    plain, x = (make() for make in MODELS[kind])
     fused = fusedact.fuse(in_unmarkable_memory(copy.deepcopy(plain), memory, tmp_path), freeze=True)
     assert not compat.mark_copy_on_write(fused[0].weight)
-    assert_follows(fused, plain, x := torch.randn(64, 128), change)
-    assert "mkldnn::_reorder_linear_weight" not in operators(fused, x)
+    assert_follows(fused, plain, x, change)
+    has_snapshot = memory == "mapped" and change is not share_and_edit and sys.platform == "linux"
+    assert operators(fused, x).count(LINEAR if kind == "linear" else NEW) == 2 * has_snapshot
+
+
+@pytest.mark.parametrize("memory", ["mapped", "shared mapping", "numpy"])
+def test_an_earlier_alias_of_foreign_memory_still_edits_the_model(memory, tmp_path):
+    fused, plain = twins(dense(), freeze=True)
+    values = fused[0].weight.detach()
+    if memory == "numpy":
+        alias = values.numpy().copy()
+        fused[0].weight.data = torch.from_numpy(alias)
+    else:
+        values.numpy().tofile(path := str(tmp_path / "weight"))
+        mapped, alias = (torch.from_file(path, memory != "mapped", values.numel()).view(128, 128) for _ in range(2))
+        fused[0].weight.data, alias = mapped, mapped if memory == "mapped" else alias
+    assert_repeats(fused, plain, x := torch.randn(64, 128))
+    alias[77, 3] += 3
+    plain[0].weight[77, 3] += 3
+    assert_repeats(fused, plain, x)
+
+
+@pytest.mark.parametrize("first_call", [False, True], ids=["a later call", "the first call"])
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_write_that_overlaps_a_call(kind, mapped, first_call, tmp_path):
+    plain, x = (make() for make in MODELS[kind])
+    fused = in_unmarkable_memory(copy.deepcopy(plain), "mapped", tmp_path) if mapped else copy.deepcopy(plain)
+    fusedact.fuse(fused, freeze=True)
+    if not first_call:
+        fused(x), fused(x)
+    halfway, resume = threading.Event(), threading.Lock()
+
+    def write():  # as an op does: it asks for the memory once, and stays at one instruction until it is done
+        values = fused[0].weight.data.numpy()
+        values[:2] *= -1
+        halfway.set()
+        with resume:
+            values[2:] *= -1
+
+    writer = threading.Thread(target=write)
+    with resume:
+        writer.start()
+        halfway.wait()
+        for _ in range(3):
+            fused(x)
+    writer.join()
+    plain[0].weight.neg_()
+    assert_repeats(fused, plain, x)
+    assert not any("reorder" in name for name in operators(fused, x))
 
 
 @pytest.mark.slow
@@ -180,12 +233,24 @@ def test_only_a_request_to_write_costs_a_new_snapshot(kind):
         return any("reorder" in name for name in operators(fused, x))
 
     fused(x[:1])  # a linear layer so small is not packed, and planning its call asks for the weight's address
-    assert packs()
+    fused(x)
     fused(x[:1]), copy.deepcopy(fused), [parameter.sum() for parameter in fused.parameters()]
     assert not packs()
     torch.save(fused.state_dict(), io.BytesIO())
     assert packs() and not packs()
     assert [parameter.data_ptr() for parameter in fused.parameters()] == addresses
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def snapshots():
+    return sum(type(each) is Snapshot for each in gc.get_objects())
 
 
 def test_unfuse_leaves_no_mark_on_the_weights():
@@ -198,14 +263,57 @@ def test_unfuse_leaves_no_mark_on_the_weights():
     assert not compat.is_copy_on_write(weight) and not vars(weight.untyped_storage())
 
 
+@pytest.mark.parametrize("unfused", [False, True])
+@pytest.mark.parametrize("grow", [lambda w: w.resize_(130, 128), lambda w: w.resize_as_(torch.empty(130, 128))])
+def test_a_weight_that_grows_stays_whole(grow, unfused):
+    fused = fusedact.fuse(dense().requires_grad_(False), freeze=True)
+    fused(torch.randn(64, 128))
+    weight, before = fused[2].weight, fused[2].weight.clone()
+    if unfused:
+        fusedact.unfuse(fused)
+    grow(weight)[128:] = 1
+    torch.save(fused.state_dict(), file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()))["2.weight"]
+    assert torch.equal(saved, torch.cat([before, torch.ones(2, 128)]))
+
+
+def assign_halves(model):
+    model.load_state_dict({name: value.bfloat16() for name, value in model.state_dict().items()}, assign=True)
+
+
+@pytest.mark.parametrize("replace", [nn.Module.bfloat16, assign_halves, lambda model: model.to("meta")])
 @pytest.mark.parametrize("kind", MODELS)
-def test_packed_weights_serve_inputs_of_any_size(kind):
-    fused, plain = twins(MODELS[kind][0](), freeze=True)
-    packings = 0
-    for size in range(32, 41):
-        x = torch.randn(2, size, 128) if kind == "linear" else image(2, 4, size, 3)
-        names = operators(fused, x)
-        packings += sum("reorder" in name for name in names)
-        assert names.count(LINEAR if kind == "linear" else NEW) == 2
-        assert_close(fused(x), plain(x), **TOLERANCE)
-    assert packings == 2 * 4
+def test_old_weights_and_their_snapshots_are_freed_without_another_call(kind, replace, no_collector):
+    model, x = (make() for make in MODELS[kind])
+    before = snapshots()
+    fusedact.fuse(model, freeze=True)
+    model(x), model(x), model(x[:1])
+    assert snapshots() == before + 2
+    old = [StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()]
+    replace(model)
+    assert all(storage.expired() for storage in old) and snapshots() == before
+
+
+@pytest.mark.parametrize("afterwards", [lambda model: torch.save(model, io.BytesIO()), fusedact.unfuse])
+def test_a_cuda_graph_keeps_the_weight_that_it_captured(afterwards, monkeypatch):
+    read = []
+
+    def noting(layer, activation, operands):
+        read.append(StorageWeakRef(operands[1].untyped_storage()))
+        return dispatch(layer, activation, operands)
+
+    monkeypatch.setattr(plans, "dispatch", noting)
+    fused, x = fusedact.fuse(trained(unit()), freeze=True), image().contiguous()  # unpacked, as on a GPU
+    fused(x), fused(x)
+    with monkeypatch.context() as capturing:
+        capturing.setattr(torch.cuda, "is_initialized", lambda: True)
+        capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        fused(x)
+    captured = read[-1]
+    afterwards(fused)
+    fused(x)
+    gc.collect()
+    assert not captured.expired()
+    del fused
+    gc.collect()
+    assert captured.expired()

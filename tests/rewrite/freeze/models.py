@@ -9,7 +9,7 @@ from tests.rewrite.compare import TOLERANCE, Block, trained, twins
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch was built without oneDNN")
 NEW, IN_PLACE = "mkldnn::_convolution_pointwise", "mkldnn::_convolution_pointwise_"
-LINEAR = "mkldnn::_linear_pointwise"
+LINEAR, CHECK = "mkldnn::_linear_pointwise", "aten::dot"
 
 
 def image(*shape):
@@ -28,11 +28,15 @@ def frozen(model):
     return twins(trained(model).to(memory_format=torch.channels_last), freeze=True)
 
 
-def operators(model, *inputs):
+def all_operators(model, *inputs):
     with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(*inputs)
-    called = [event.name for event in profile.events() if event.cpu_parent is None]
-    return [name for name in called if name != "aten::is_set_to"]  # the check that the weights are the same
+    return [event.name for event in profile.events() if event.cpu_parent is None]
+
+
+def operators(model, *inputs):
+    """Without the checks for NaN."""
+    return [name for name in all_operators(model, *inputs) if name not in ("aten::as_strided", CHECK, "aten::item")]
 
 
 def assert_repeats(fused, plain, x):

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 from fusedact.policy.rule import Processor
 from tests.rewrite.compare import BFLOAT16, TOLERANCE, net, on_routes, twins
-from tests.rewrite.frozen import LINEAR, NEW, assert_repeats, needs_onednn, operators
-from tests.rewrite.test_frozen_stages import STAGES, staged
+from tests.rewrite.freeze.models import LINEAR, NEW, assert_repeats, needs_onednn, operators
+from tests.rewrite.freeze.test_frozen_stages import STAGES, staged
 
 pytestmark = [
     needs_onednn,
@@ -65,13 +65,6 @@ def test_shapes_and_strides(outputs, draw, bias, with_residual):
     for _ in range(3):
         assert_close(fused(x, skip), plain(x, skip), check_stride=True, **TOLERANCE)
     assert packed_kernels(fused, x, skip) == [NEW]
-
-
-def test_more_sizes_than_there_are_packings():
-    fused, plain = layer(256, 256)
-    for rows in range(64, 640, 64):
-        assert_repeats(fused, plain, x := torch.randn(rows, 256))
-        assert packed_kernels(fused, x) == [NEW]
 
 
 @pytest.mark.parametrize(

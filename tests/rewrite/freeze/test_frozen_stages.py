@@ -9,9 +9,19 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from fusedact.rewrite.freeze import runs
+from fusedact.policy import frozen as policy
 from tests.rewrite.compare import BFLOAT16, TOLERANCE, net, on_routes, trained, twins
-from tests.rewrite.frozen import IN_PLACE, LINEAR, NEW, assert_repeats, frozen, image, needs_onednn, operators, unit
+from tests.rewrite.freeze.models import (
+    IN_PLACE,
+    LINEAR,
+    NEW,
+    assert_repeats,
+    frozen,
+    image,
+    needs_onednn,
+    operators,
+    unit,
+)
 
 pytestmark = needs_onednn
 TRANSPOSED = "mkldnn::_convolution_transpose_pointwise"
@@ -102,7 +112,7 @@ def test_a_scale_that_is_not_one_for_each_channel(shape, activation, monkeypatch
     def forward(self, x):
         return self.last(self.activation(self.layer(x) * self.gamma).flatten(0, -4))
 
-    monkeypatch.setattr(runs, "_LARGEST_REUSED_BYTES", 1)
+    monkeypatch.setattr(policy, "LARGEST_REUSED_BYTES", 1)
     gamma, width = nn.Parameter(torch.randn(shape)), 4 if shape == (4,) else 6
     fused, plain = twins(
         net(forward, layer=nn.Conv2d(4, 4, 1), gamma=gamma, activation=activation, last=unit()).eval(), freeze=True

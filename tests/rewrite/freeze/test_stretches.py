@@ -13,11 +13,21 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedact
+from fusedact.policy import frozen as policy
 from fusedact.policy.timing import peak_memory
-from fusedact.rewrite.freeze import runs
 from fusedact.rewrite.freeze.frozen import FrozenStep
 from tests.rewrite.compare import TOLERANCE, Block, layer, net, on_routes, trained, twins
-from tests.rewrite.frozen import IN_PLACE, NEW, assert_repeats, frozen, image, needs_onednn, operators, trunk, unit
+from tests.rewrite.freeze.models import (
+    IN_PLACE,
+    NEW,
+    assert_repeats,
+    frozen,
+    image,
+    needs_onednn,
+    operators,
+    trunk,
+    unit,
+)
 
 pytestmark = [needs_onednn, on_routes("auto")]  # a frozen layer runs on oneDNN at any size
 
@@ -170,7 +180,7 @@ def test_a_child_in_training_mode_is_refused():
 @pytest.mark.parametrize("batch", [1, 2, 7])
 @pytest.mark.parametrize("last", [4, 64], ids=["small result", "large result"])
 def test_large_batches_go_through_wide_layers_in_slices(monkeypatch, batch, last):
-    monkeypatch.setattr(runs, "_LARGEST_REUSED_BYTES", 2 * 64 * 30 * 4)
+    monkeypatch.setattr(policy, "LARGEST_REUSED_BYTES", 2 * 64 * 30 * 4)
     fused, plain = frozen(nn.Sequential(unit(4, 64), Block(64), unit(64, 4), Block(), unit(4, last)))
     assert_repeats(fused, plain, x := image(batch, 4, 5, 6))
     slices = (batch + 1) // 2
@@ -178,7 +188,7 @@ def test_large_batches_go_through_wide_layers_in_slices(monkeypatch, batch, last
 
 
 def test_a_run_with_two_inputs_is_not_sliced(monkeypatch):
-    monkeypatch.setattr(runs, "_LARGEST_REUSED_BYTES", 1)
+    monkeypatch.setattr(policy, "LARGEST_REUSED_BYTES", 1)
     model = net(
         lambda self, x: self.last(self.first(x) + self.skip), first=nn.Conv2d(4, 4, 1), last=unit()[::2], skip=image()
     )
@@ -186,10 +196,10 @@ def test_a_run_with_two_inputs_is_not_sliced(monkeypatch):
 
 
 def test_slices_lower_the_peak_memory(monkeypatch):
-    monkeypatch.setattr(runs, "_LARGEST_REUSED_BYTES", 64 * 32 * 32 * 4)
+    monkeypatch.setattr(policy, "LARGEST_REUSED_BYTES", 64 * 32 * 32 * 4)
     fused, plain = frozen(nn.Sequential(unit(4, 64), unit(64, 4)))
     assert_repeats(fused, plain, x := image(16, 4, 32, 32))
-    assert peak_memory(lambda: fused(x), x.device) < 4 * runs._LARGEST_REUSED_BYTES
+    assert peak_memory(lambda: fused(x), x.device) < 4 * policy.LARGEST_REUSED_BYTES
 
 
 def test_threads_share_a_model():
