@@ -162,7 +162,7 @@ class Stretch:
 def _rule_out_nan(
     plan: FrozenPlan | None, sources: Sequence[int], result: int, bounds: dict[int, float]
 ) -> tuple[list[int], Function | None]:
-    """The slots to check before a plan's faster kernel, which would turn NaN into a number, and that kernel.
+    """The slots that must be checked for a plan to run without its own check for NaN, and the function that does.
 
     A check costs a pass over a tensor. So `bounds` follows how large each slot's values can be, given the weights and
     the checks so far, and one check serves many layers.
@@ -172,10 +172,8 @@ def _rule_out_nan(
     growth, checked, run_finite = plan.packed.growth, [], plan.packed.run_finite
     known = [bounds.get(slot, math.inf) for slot in sources]
     if run_finite and growth.of_sums(*known) == math.inf:
-        tightened = [min(bound, onednn.BOUND) for bound in known]
-        if growth.of_sums(*tightened) == math.inf:  # as with weights that are not finite
-            return [], None
-        checked, known = [slot for slot, bound in zip(sources, known) if bound > onednn.BOUND], tightened
+        checked = [slot for slot, bound in zip(sources, known) if bound > onednn.BOUND]
+        known = [min(bound, onednn.BOUND) for bound in known]
         bounds.update(zip(sources, known))
     bounds[result] = growth.of_result(*known)
     return checked, run_finite
