@@ -173,7 +173,7 @@ class FrozenStep(LayerStep):
                 if plan := packed_plan(problem, kernel, snapshot, copied, self._variable_names, overwrite):
                     return plan
                 # It has too many formats already. PyTorch's kernel must not read the watched weight either.
-                snapshot.constants.setdefault("weight", operands["weight"].detach().clone())
+                snapshot.constants.setdefault("weight", own["weight"].detach().clone())
                 return fused_plan(layer, snapshot, snapshot.operands(variables), self._variable_names)
         if stages:
             return fused_plan(layer, snapshot, operands, self._variable_names)

@@ -7,10 +7,8 @@ there, and since nothing else shares the storage, it copies nothing.
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -36,7 +34,7 @@ class Memo(Generic[Entry]):
     """What was prepared from weights, for each layout of an input. It empties itself when such a weight is freed."""
 
     def __init__(self) -> None:
-        self.entries: OrderedDict[Hashable, Entry] = OrderedDict()
+        self.entries: dict[Hashable, Entry] = {}
 
     def remember(self, key: Hashable, entry: Entry, marks: Sequence[Mark]) -> None:
         with _lock:
@@ -44,11 +42,11 @@ class Memo(Generic[Entry]):
                 mark.memos.add(self)
             self.entries[key] = entry
             if len(self.entries) > MAX_LAYOUTS:
-                self.entries.popitem(last=False)
+                del self.entries[next(iter(self.entries))]
 
     def clear(self) -> None:
         with _lock:
-            self.entries = OrderedDict()
+            self.entries = {}
 
 
 class Mark:
@@ -145,10 +143,11 @@ def _mark(tensor: Tensor) -> Mark | None:
 
 def _is_privately_mapped(tensor: Tensor) -> bool:
     """Whether it lies in a file that only this process sees, as a checkpoint does. Other foreign memory is shared."""
-    if sys.platform != "linux" or not tensor.is_cpu or tensor.untyped_storage().resizable():
+    maps = Path("/proc/self/maps")  # only Linux has it
+    if not tensor.is_cpu or tensor.untyped_storage().resizable() or not maps.exists():
         return False
     address = tensor.data_ptr()
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
+    for line in maps.read_bytes().splitlines():
         addresses, permissions, _, _, inode, *_ = line.split()
         start, end = (int(each, 16) for each in addresses.split(b"-"))
         if start <= address < end:
