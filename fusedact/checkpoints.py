@@ -18,20 +18,20 @@ class Journal:
 
     def __init__(self, forward: Journal | None = None) -> None:
         self.is_recomputation = forward is not None
-        self._entries: dict[Hashable, deque[Any]] = defaultdict(deque)
+        self.entries_of: dict[Hashable, deque[Any]] = defaultdict(deque)
         if forward is not None:  # a copy, since each backward pass recomputes anew
-            self._entries.update((decider, entries.copy()) for decider, entries in forward._entries.items())
+            self.entries_of.update((decider, entries.copy()) for decider, entries in forward.entries_of.items())
 
     def write(self, decider: Hashable, decision: object) -> None:
-        self._entries[decider].append(decision)
+        self.entries_of[decider].append(decision)
 
     def amend(self, decider: Hashable, decision: object) -> None:
         """Replace the decision that was written last."""
-        self._entries[decider][-1] = decision
+        self.entries_of[decider][-1] = decision
 
     def read(self, decider: Hashable) -> Any:
         """In a recomputation, the forward's decision for this call, or None if it made none."""
-        entries = self._entries[decider]
+        entries = self.entries_of[decider]
         return entries.popleft() if entries else None
 
 

@@ -153,6 +153,19 @@ class Transposed(nn.Module):
         return torch.addmm(self.bias, x.view(-1, x.size(-1)), self.weight).view(size)
 
 
+def llama(layers=2):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=layers, use_cache=False))
+
+
+def with_lora(model, targets, **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(3)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **options))
+
+
 def layer(activation=None):
     return nn.Sequential(nn.Linear(8, 8), activation or nn.ReLU())
 

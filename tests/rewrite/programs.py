@@ -32,6 +32,26 @@ class Counter(nn.Module):
         LOG.append(self.calls)
         return x
 
+class Head(nn.Module):
+    def __init__(self): super().__init__(); self.fc, self.skip, self.rate = nn.Linear(4, 4), None, 0.5
+    def keep(self, x): self.skip = x.detach() * 2
+    def forward(self, x): return self.fc(x) * self.rate if self.skip is None else self.fc(x) + self.skip.mean()
+
+class Meddler(nn.Module):
+    def __init__(self, head): super().__init__(); self.others = [head]
+    def forward(self, x):
+        self.others[0].rate += 0.25
+        if x.sum() > 0: self.others[0].keep(x)
+        return x
+
+class DropPath(nn.Module):
+    def __init__(self): super().__init__(); self.rate = 0.25
+    def forward(self, x):
+        if self.rate == 0.0 or not self.training: return x
+        keep = 1 - self.rate
+        mask = x.new_empty((x.shape[0], 1)).bernoulli_(keep)
+        return x * (mask.div_(keep) if keep > 0.0 else mask)
+
 class Maybe(nn.Module):
     def forward(self, x): return x if x.sum() > 0 else None
 
@@ -66,6 +86,8 @@ class Model(nn.Module):
         self.schedule = Schedule()
         self.reader, self.counter = Reader(self.schedule), Counter(self.schedule)
         self.maybe, self.pair, self.editor = Maybe(), Pair(), Editor()
+        self.head, self.drop_path = Head(), DropPath()
+        self.meddler = Meddler(self.head)
         self.gamma, self.total = nn.Parameter(torch.randn(4)), nn.Buffer(torch.zeros(()))
         self.flag, self.gain, self.extra, self.steps = True, 0.75, None, 0
         self.gains, self.table, self.seen = [0.5, 2.0], {"gain": 1.25}, []
@@ -89,6 +111,7 @@ CHOICES = {
         *["2", "0.5", "self.gain", "GAIN", "CONFIG.gain", "STATE['gain']", "self.schedule.value", "self.twice"],
         *["self.gains[-1]", "self.table.get('gain', 3)", "len(self.seen)", "self.counter.calls", "@.dim()", "shift"],
         *["@.size(0)", "self.gamma", "self.total", "getattr(self, 'bonus', 1)", "sum(self.gains)"],
+        *["self.head.rate", "(1 - self.gain)", "1 / (self.gain + 9)", "max(self.gain, 1.0)", "int(self.gain)"],
     ],
     "test": [
         *["self.flag", "self.training", "not CONFIG.deep", "self.extra is None", "mask is not None", "@.dim() == 2"],
@@ -102,6 +125,8 @@ CHOICES = {
         *["self.block(@)", "<act>(self.norm(<layer>(@)))", "<act>(self.norm(@) + @)", "self.drop(<value>)", "<act>(@)"],
         *["self.reader(@)", "self.counter(<value>)", "self.inner(@)", "blend(@, self.extra)", "blend(@, y=mask)"],
         *["@", "@.view(@.shape)", "@ + torch.rand(4)", "(<value> if <test> else <value>)", "self.editor(<layer>(@))"],
+        *["<act>(self.head(@))", "<act>(self.head(self.meddler(@)))", "<act>(self.head(self.block(@)))"],
+        *["@ + self.drop_path(<layer>(@))", "self.meddler(<value>)"],
     ],
     "plain": [
         *["@ = <value>"] * 14,
@@ -165,10 +190,21 @@ CHANGES = [
     "model.layers.append(nn.Linear(4, 4).train(model.training))",
     "model.fc1.register_forward_hook(lambda module, args, y: LOG.append(y.detach().clone()))",
     "model.act.register_forward_pre_hook(lambda module, args: setattr(model, 'gain', model.gain + 1))",
+    "model.block[0].register_forward_hook(lambda module, args, y: model.head.keep(y))",
+    "model.fc2.register_forward_hook(lambda module, args, y: setattr(model.head, 'rate', model.head.rate * 2))",
+    "model.head.fc.register_forward_hook(lambda module, args, y: y + 1)",
+    "hook = model.block[2].register_forward_hook(lambda module, args, y: (hook.remove(), -y)[1])",
+    *["model.head.skip = None", "model.gain = 0.0", "model.gain = 1", "model.drop_path.rate = 1.0"],
     "blend.__kwdefaults__['weight'] = 2.0",
     "Model.inner.__code__ = (lambda self, x: -self.fc2(x)).__code__",
     "Model.twice = property(lambda self: 3 * self.gain)",
 ]
+
+# Numbers that a schedule moves before every call.
+SCHEDULE = """
+model.gain *= 1.25; model.head.rate -= 0.125; model.table['gain'] = model.gain; GAIN += 0.5
+model.drop_path.rate *= 0.5; model.drop.p *= 0.5; model.block[1].momentum *= 2
+"""
 
 
 @functools.lru_cache(maxsize=1)
@@ -192,9 +228,13 @@ def program(seed):
     """The source of a class `Model`, and some calls: each a change, a number of rows, and whether it has a mask."""
     rng = random.Random(seed)
     statements = ["<statement>"] * rng.randint(1, 4)
-    statements.insert(rng.randint(0, len(statements)), "@ = <act>(<layer>(@))")  # a forward with no chain gets no plan
+    statements.insert(
+        rng.randint(0, len(statements)), "@ = <act>(<layer>(@))"
+    )  # one with no chain gets no site
     body = _expand("\n".join([*statements, "return <result>"]), rng, 0)
     forward = "def forward(self, x, mask=None, *, shift=1):\n    a, b, c, found = x, x + 1, x * 0.5, []\n"
     source = PRELUDE + textwrap.indent(forward + textwrap.indent(body, "    "), "    ")
     calls = [(rng.choice(CHANGES), rng.choice([1, 2, 3, 3, 3, 5]), rng.random() < 0.3) for _ in range(3)]
+    if rng.random() < 0.5:
+        calls = [(SCHEDULE + change, *rest) for change, *rest in calls]
     return source, [("pass", 3, False), *calls]

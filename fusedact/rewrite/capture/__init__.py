@@ -7,7 +7,8 @@ could behave otherwise than the real value, the tracer refuses the code instead 
 2. Lists and dicts from outside the call are read-only (views.py).
 3. Only a child module may be called without being traced. That is an *opaque call*. The one exception is a class
    whose instance the method returns at once (tracer.py).
-4. Guards run before the call, so after an opaque call only the modules' own attributes may be read (state.py).
+4. Guards run before the call, so after an opaque call only the modules' own attributes may be read, and only those
+   that its code does not assign to. They are checked again after it (state.py, writes.py).
 5. No descriptor is evaluated. A module's plain properties are traced (state.py).
 6. `is` may only test for None, and not where the result of an opaque call could be its subject (tracer.py).
 7. A check that fails runs the original from its start, so none may follow a side effect (branches.py).

@@ -26,7 +26,7 @@ class Path:
     checks: list[Node]  # those of the nodes that are this function's own branches
     past: Past
     result: object = None
-    error: Exception | None = None
+    error: type[Exception] | None = None  # the exception itself would hold the frames, and the model, in a cycle
 
 
 def explore(recorder: Recorder, run: Callable[[], object], can_run_again: bool) -> list[Path]:
@@ -45,14 +45,14 @@ def explore(recorder: Recorder, run: Callable[[], object], can_run_again: bool) 
         except Exception as raised:
             if not (choices.checks and _is_deliberate(raised)):
                 raise
-            error = raised
+            if not (pending or choices.untried) and all(path.error for path in paths):
+                raise
+            error = type(raised)
         finally:
             recorder.choices = outer
         paths.append(Path(recorder.nodes[start[0] :], choices.checks, recorder.past, result, error))
         pending += choices.untried
     recorder.rewind(start)
-    if error and all(path.error for path in paths):
-        raise error
     return paths
 
 
@@ -92,6 +92,9 @@ def join_paths(paths: Sequence[list[Node]], start: int = 0, inputs: Sequence[int
             if node.target is expect:
                 require_in_time(node)
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            if "child" in node.meta:
+                lines = (line for path in paths for line in path[index].meta.get("afterwards", ()))
+                copies[node].meta["afterwards"] = list(dict.fromkeys(lines))
             continue
         live = sorted({position for path in paths for position in _needed_after(path, index)})
         branch = graph.call_function(fork, (copies[node.all_input_nodes[0]], *(copies[first[each]] for each in live)))

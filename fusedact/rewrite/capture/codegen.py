@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from fusedact.rewrite.capture.graph import expect, fork, unpack
@@ -21,11 +20,13 @@ _INFIX: dict[object, str] = {operator.add: "+", operator.sub: "-", operator.mul:
 _serial = itertools.count()
 
 
-def compile_plan(guards: Guards, graph: Graph | None, original: Callable[..., Any], title: str) -> Callable[..., Any]:
-    """A function of `(self, args, kwargs)` that returns MISS or the result. Without a graph, it calls `original`."""
-    fallback = f"return {guards.constant(original)}(self, *args, **kwargs)"
-    body = [fallback] if graph is None else _Writer(guards, fallback).block(graph.nodes)
-    return _define("self, args, kwargs", [*guards.source(), *body], guards, title)
+def compile_method(guards: Guards, graph: Graph | None, title: str) -> Callable[..., Any]:
+    """A function of `(self, args, kwargs)` that returns MISS, ORIGINAL or the result.
+
+    With `recomputing=True` it disregards hooks that have come or gone, as a checkpoint needs.
+    """
+    body = ["return ORIGINAL"] if graph is None else _Writer(guards).block(graph.nodes)
+    return _define("self, args, kwargs, recomputing=False", [*guards.source(), *body], guards, title)
 
 
 def compile_nodes(sources: Sequence[object], nodes: Sequence[Node]) -> Callable[[Sequence[Any]], Any]:
@@ -38,15 +39,15 @@ def compile_nodes(sources: Sequence[object], nodes: Sequence[Node]) -> Callable[
 
 
 def _define(parameters: str, body: list[str], guards: Guards, title: str) -> Callable[..., Any]:
-    lines = [f"def bind({', '.join(guards.namespace)}):", f"    def plan({parameters}):"]
-    lines += [*(f"        {line}" for line in body), "    return plan", ""]
+    lines = [f"def bind({', '.join(guards.namespace)}):", f"    def generated({parameters}):"]
+    lines += [*(f"        {line}" for line in body), "    return generated", ""]
     return _compile("\n".join(lines), title)(*guards.namespace.values())
 
 
 @functools.lru_cache(maxsize=1024)
 def _compile(source: str, title: str) -> Callable[..., Callable[..., Any]]:
     """A model's repeated layers share one piece of code, which then stays in the processor's caches."""
-    filename, namespace = f"<fusedact plan {next(_serial)}: {title}>", dict[str, Any]()
+    filename, namespace = f"<fusedact variant {next(_serial)}: {title}>", dict[str, Any]()
     exec(compile(source, filename, "exec"), namespace)
     bind = namespace.pop("bind")
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # for tracebacks
@@ -55,10 +56,10 @@ def _compile(source: str, title: str) -> Callable[..., Callable[..., Any]]:
 
 
 class _Writer:
-    """Writes nodes as statements. `fallback` is the statement that follows a failed check; `result` is always kept."""
+    """Writes nodes as statements. `result` is always kept."""
 
-    def __init__(self, guards: Guards, fallback: str = "", result: Node | None = None) -> None:
-        self._guards, self._fallback, self._result = guards, fallback, result
+    def __init__(self, guards: Guards, result: Node | None = None) -> None:
+        self._guards, self._result = guards, result
         self._names: dict[Node, str] = {}
 
     def block(self, nodes: Iterable[Node]) -> list[str]:
@@ -68,7 +69,7 @@ class _Writer:
         for node in nodes:
             if node.target is fork:
                 return lines + self._fork(node)
-            lines += self._statement(node)
+            lines += self._statement(node) + node.meta.get("afterwards", [])
             dead = [source for source in node.all_input_nodes if last_users[source] is node and source.op != "get_attr"]
             if dead and node.op != "output":
                 lines.append(f"del {', '.join(map(self.source, dead))}")
@@ -87,7 +88,7 @@ class _Writer:
         if node.op == "output":
             return [f"return {self.source(node.args[0])}"]
         if node.target is expect:
-            return [f"if {'not ' * bool(node.args[1])}{self.source(node.args[0])}: {self._fallback}"]
+            return [f"if {'not ' * bool(node.args[1])}{self.source(node.args[0])}: return ORIGINAL"]
         if node.target is unpack:
             items = "".join(f"u{index}, " for index in range(node.args[1]))  # type: ignore[arg-type]
             return [f"({items}) = {self.source(node.args[0])}", f"{self.source(node)} = ({items})", f"del ({items})"]
@@ -112,7 +113,7 @@ class _Writer:
     def source(self, value: object) -> str:
         if isinstance(value, Node):
             return self._names.setdefault(value, f"n{len(self._names)}")
-        if isinstance(value, (tuple, list)) and not isinstance(value, torch.Size):
+        if isinstance(value, (tuple, list)):
             items = "".join(f"{self.source(item)}, " for item in value)
             return f"({items})" if isinstance(value, tuple) else f"[{items}]"
         if isinstance(value, dict):

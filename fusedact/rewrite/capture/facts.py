@@ -1,9 +1,9 @@
 """The dtype, rank and device of a traced tensor, where they follow from those of the arguments and the weights.
 
 A fact holds under conditions on those tensors and on autocast. The conditions become guards only when somebody asks
-for the fact, so a plan that needs no dtype pays for none and serves them all.
+for the fact, so a variant that needs no dtype pays for none and serves them all.
 
-Meta tensors could not give these facts: they need sizes, which a plan leaves open, and they ignore autocast.
+Meta tensors could not give these facts: they need sizes, which a variant leaves open, and they ignore autocast.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def dtype_of(node: Node) -> torch.dtype | None:
 
 
 def observe(tensor: Tensor, source: str, guards: Guards) -> Facts:
-    """The facts of an argument or a weight, which `source` yields when the plan runs."""
+    """The facts of an argument or a weight, which `source` yields when the variant runs."""
     return Facts(
         guards,
         Fact(tensor.dtype, frozenset([f"{source}.dtype is {guards.constant(tensor.dtype)}"])),
@@ -85,8 +85,10 @@ def infer(node: Node, facts_of: Callable[[Node], Facts], guards: Guards) -> Fact
     if not node.args or ops.arguments(node).get("return_indices"):
         return None
     takes_sizes = name in ops.RESHAPING | _FILLED_ALIKE | {"getitem"}
-    sources = node.all_input_nodes[:1] if takes_sizes or (ops.spelling(node) or "").endswith("_") else None
-    operands = [facts_of(source) for source in sources or node.all_input_nodes]
+    sources = ops.tensor_inputs(node)
+    if takes_sizes or (ops.spelling(node) or "").endswith("_"):
+        sources = sources[:1]
+    operands = [facts_of(source) for source in sources]
     is_operand = isinstance(node.args[0], Node) or name in ops.ARITHMETIC | {"cat"}
     if not (operands and is_operand):
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import NoReturn
 
 from torch import Tensor, nn
 from torch.fx import Graph
@@ -20,15 +21,22 @@ def normalize_weight(module: nn.Module, hook: WeightNorm) -> Tensor:
 
 
 def expect(condition: object, expected: bool) -> None:
-    """Marks an input check. A plan that fails one leaves the call to the original, which raises its own error."""
+    """Marks an input check. A variant that fails one leaves the call to the original, which raises its own error."""
 
 
 def fork(condition: object, *live: object) -> None:
-    """Marks a branch that the plan takes at run time. It ends its graph.
+    """Marks a branch that the variant takes at run time. It ends its graph.
 
     Its `meta["arms"]` holds a graph for the rest of the method if the condition is true, and one if it is false.
     Their placeholders are `live`.
     """
+
+
+def changed_in_mid_call(path: str, child: str) -> NoReturn:
+    raise RuntimeError(
+        f"{path} changed during the call of {child}, after the fused forward had relied on its value. "
+        "Give fuse the module that holds both in `exclude`"
+    )
 
 
 def with_arms(graph: Graph) -> Iterator[Graph]:

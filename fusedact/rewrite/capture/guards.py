@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-MISS = object()  # what a plan returns when its assumptions do not hold
+MISS = object()  # what a variant returns when its guards fail
+ORIGINAL = object()  # and when they hold, but the model's own method is to run
 
 
 def same(value: object, expected: object) -> bool:
@@ -13,11 +14,12 @@ def same(value: object, expected: object) -> bool:
 class Guards:
     """Straight-line code over `self`, `args` and `kwargs`.
 
-    It reaches every module and tensor through those three, so a plan also serves a replica with other weights.
+    It reaches every module and tensor through those three, so a variant also serves a replica with other weights.
     """
 
     def __init__(self) -> None:
-        self.namespace: dict[str, object] = {"MISS": MISS, "same": same}
+        self.namespace: dict[str, object] = {"MISS": MISS, "ORIGINAL": ORIGINAL, "same": same}
+        self.floats: dict[str, float] = {}  # those that the trace has read, by path
         self._lines: dict[str, str | None] = {}  # expression -> the variable that holds it, or None for a condition
         self._names: dict[int, str] = {}
 

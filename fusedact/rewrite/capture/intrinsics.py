@@ -132,8 +132,8 @@ def _warn(state: State, *args: object, **kwargs: object) -> NoReturn:
 
 _INTRINSICS: dict[object, Callable[..., object]] = {
     **{function: functools.partial(_pure, function) for function in _PURE},
-    # Plans run in eager mode only, so these are False whenever it matters.
-    **dict.fromkeys([torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling], lambda state: False),
+    # Variants run in eager mode only, so these are False whenever it matters.
+    **dict.fromkeys([*compat.JIT_QUERIES, torch.compiler.is_compiling], lambda state: False),
     torch.is_grad_enabled: lambda state: record(state.recorder, torch.is_grad_enabled, (), kind="metadata"),
     torch.is_tensor: lambda state, value: _isinstance(state, value, Tensor),
     torch.finfo: _finfo,

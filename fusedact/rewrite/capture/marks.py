@@ -1,18 +1,13 @@
-"""The marks that `fuse` leaves on a module, which let a trace see the module as it was."""
+"""The marks that `fuse` leaves on modules and functions, which let a trace see them as they were."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from types import FunctionType
+from typing import Any
 
-SITE = "_fusedact_site"  # the attribute in which a rewritten module keeps its plans
-OVERRIDE = "_fusedact_override"  # the attribute in which a method that `fuse` made keeps its Override
+SITE = "_fusedact_site"  # the attribute in which a rewritten module keeps its Site
+SWITCH = "_fusedact_switch"  # the attribute in which the function of a Switch keeps it
 ABSENT = object()
-
-
-class Override(NamedTuple):
-    function: object
-    base: type  # the class whose method it overrides
-    keeps_decorators: bool  # its plans are those of the method's body
 
 
 def declaration(cls: type, name: str) -> object:
@@ -23,12 +18,13 @@ def declaration(cls: type, name: str) -> object:
     return ABSENT
 
 
-def override_of(function: object) -> Override | None:
-    mark = getattr(function, OVERRIDE, None)
-    return mark if mark is not None and mark.function is function else None  # functools.wraps copies the mark
+def switch_of(function: Any) -> Any:
+    """The Switch whose function this is. `functools.wraps` copies the mark, and a reload replaces the code."""
+    switch = getattr(function, SWITCH, None) if isinstance(function, FunctionType) else None
+    return switch if switch is not None and switch.code is function.__code__ else None
 
 
-def unswapped(cls: type, name: str) -> type:
-    """The class whose attribute does the work: `cls` itself, unless `fuse` overrode this method."""
-    override = override_of(declaration(cls, name))
-    return unswapped(override.base, name) if override else cls
+def unswitched(function: Any) -> Any:
+    """The model's own function, where `fuse` has put a switch in its place."""
+    switch = switch_of(function)
+    return function if switch is None else switch.updated_original()

@@ -71,6 +71,11 @@ def arguments(node: Node, names: Sequence[str] = ()) -> dict[str, Any]:
     return {**defaults, **dict(zip(names, node.args)), **node.kwargs}
 
 
+def tensor_inputs(node: Node) -> list[Node]:
+    """The nodes that it reads, other than floats that change between calls."""
+    return [source for source in node.all_input_nodes if "number" not in source.meta]
+
+
 def mutates(node: Node) -> bool:
     """Whether a known operation writes to one of its arguments."""
     name = spelling(node)

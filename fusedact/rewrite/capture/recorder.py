@@ -40,6 +40,8 @@ class Past:
     inlined: frozenset[str] = frozenset()  # the paths of the children that were traced through
     computed: Mapping[tuple[int, str], Node] = field(default_factory=dict)  # weights, by module's id and name
     exposed: frozenset[int] = frozenset()  # the ids of the modules that an opaque call was given
+    assigned: frozenset[str] = frozenset()  # the names of the attributes that an opaque call may have assigned to
+    confirmations: tuple[tuple[int, str, str], ...] = ()  # see `Recorder.confirm`
     watched: Mapping[int, str] = field(default_factory=dict)  # a hook that has run within a module's forward, by id
 
 
@@ -102,6 +104,10 @@ class Recorder:
             choices.untried.append([*made, True])
         choices.checks.append(self.check(condition, choices.given[len(made)]))
         return choices.given[len(made)]
+
+    def confirm(self, condition: str, path: str) -> None:
+        """Check again after the last opaque call what a guard has found of `path`, lest `assigned` has missed it."""
+        self.past.confirmations += ((self.past.opaque_calls, condition, path),)
 
     def unknown_text(self) -> str:
         self.past.formatted += 1

@@ -32,8 +32,6 @@ class Cause(enum.Enum):
     HOOK = "Remove the hook, or register it on a module that holds the whole chain."
     REPLACED = "Restore the module's own call, or wrap a module that holds the whole chain."
     COMPILED = 'Compile it with backend="fusedact".'
-    EXACT_CLASS = "Name the class in place of type(self), or quantize the model before you fuse it."
-    TESTED_CLASS = "Test it with isinstance."
     EXCLUDED = "Call fuse again on the whole model, without excluding this module."
     SIZE = "Put the chain into a smaller module."
 
@@ -57,6 +55,9 @@ class Refusal:
     @property
     def advice(self) -> str:
         return self.cause.value
+
+    def error(self) -> Untraceable:
+        return Untraceable(self.cause, self.what, self.source)
 
     def __str__(self) -> str:
         return f"it {self.what} ({self.source})" if self.source else f"it {self.what}"

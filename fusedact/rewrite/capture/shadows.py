@@ -30,7 +30,7 @@ def is_constant(value: object) -> bool:
 
 @dataclass
 class Origin:
-    """An object, the source that yields it when the plan runs, and its dotted name under the traced module."""
+    """An object, the source that yields it when the variant runs, and its dotted name under the traced module."""
 
     value: Any
     source: str
@@ -55,7 +55,7 @@ class StandIn:
         object.__setattr__(self, "_origin", found)
 
     def __repr__(self) -> str:
-        return _world(self).recorder.unknown_text()
+        return world_of(self).recorder.unknown_text()
 
     def __format__(self, spec: str) -> str:
         return repr(self)
@@ -65,7 +65,7 @@ def origin(stand_in: StandIn) -> Origin:
     return object.__getattribute__(stand_in, "_origin")
 
 
-def _world(stand_in: StandIn) -> World:
+def world_of(stand_in: StandIn) -> World:
     return object.__getattribute__(stand_in, "_world")
 
 
@@ -83,10 +83,10 @@ class Shadow(StandIn):
     """Shows no attribute of its own, since any name could hide one of the real object's."""
 
     def __getattribute__(self, name: str) -> Any:
-        return _world(self).attribute(self, name)
+        return world_of(self).attribute(self, name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        return _world(self).call(self, args, kwargs)
+        return world_of(self).call(self, args, kwargs)
 
     def __bool__(self) -> bool:
         name = next((name for name in ("__bool__", "__len__") if _defines(self, name)), None)

@@ -10,7 +10,7 @@ import collections
 import enum
 import functools
 import keyword
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import (
     CellType,
     FunctionType,
@@ -25,13 +25,15 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from fusedact.rewrite.capture.facts import observe
-from fusedact.rewrite.capture.marks import ABSENT, declaration, unswapped
+from fusedact.rewrite.capture.floats import changing
+from fusedact.rewrite.capture.marks import ABSENT, declaration, unswitched
 from fusedact.rewrite.capture.paths import join
 from fusedact.rewrite.capture.recorder import Args, Kwargs, Recorder
 from fusedact.rewrite.capture.refusal import Cause, TracedGlobals, Untraceable
 from fusedact.rewrite.capture.shadows import SINGLETONS, Origin, Shadow, is_constant, origin, real
 from fusedact.rewrite.capture.symbols import Symbol
 from fusedact.rewrite.capture.views import VIEWS
+from fusedact.rewrite.capture.writes import ANY_NAME
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)  # a subclass may give any op a meaning of its own
 _STORES = ("_parameters", "_buffers", "_modules")
@@ -73,16 +75,26 @@ class _Globals(TracedGlobals):
 class State:
     """Hands out the stand-ins of one trace."""
 
-    def __init__(self, recorder: Recorder, call: Callable[[Shadow, Args, Kwargs], object], as_if_eval: bool) -> None:
-        self.recorder, self.guards, self.call, self.as_if_eval = recorder, recorder.guards, call, as_if_eval
+    call: Callable[[Shadow, Args, Kwargs], object]  # set while a trace runs
+
+    def __init__(self, recorder: Recorder, as_if_eval: bool, changing: Collection[str]) -> None:
+        self.recorder, self.guards, self.as_if_eval, self._changing = recorder, recorder.guards, as_if_eval, changing
         self._cells: list[CellType] = []  # of traced closures, with values that an opaque call could rebind
+        self._guarded_classes: dict[type, tuple[str, str]] = {}
 
     def wrap(self, value: Any, source: str, path: str | None = None) -> Any:
         """The stand-in for the value that `source` yields. Only what lies under the traced module has a path."""
         guards, path = self.guards, f"<{source}>" if path is None else path
+        if type(value) is float:
+            guards.floats[path] = value
+            if path in self._changing and value:  # a rate of 0 takes a whole operation out of the way
+                guards.require(f"type({source}) is float and {source}")
+                return changing(self, value, source)
         if is_constant(value):
             guards.equal(source, value)
             return value
+        if isinstance(value, FunctionType):
+            return self._own_function(value, source)
         if isinstance(value, SINGLETONS):
             guards.identical(source, value)
             return self.fixed(value)
@@ -102,8 +114,18 @@ class State:
             found.method = function, self.wrap(value.__self__, f"{source}.__self__", path.rpartition(".")[0])
         return Shadow(self, found)
 
+    def _own_function(self, function: FunctionType, source: str) -> Shadow:
+        """It looks through a switch, which comes and goes with the other instances of its class."""
+        original, constant = unswitched(function), self.guards.constant
+        as_now = f"{source} is {constant(function)}"
+        if original is not function:
+            as_now += f" and {constant(function)}.__code__ is {constant(function.__code__)}"
+            as_now += f" and {constant(function)}.__defaults__ is {constant(function.__defaults__)}"
+        self.guards.require(f"{as_now} or {constant(unswitched)}({source}) is {constant(original)}")
+        return self.fixed(original)
+
     def tensor(self, value: Tensor, op: str, source: str, path: str, has_facts: bool = True) -> Symbol:
-        """A weight or an argument. The plan loads it at this point, so it may be another tensor at each call."""
+        """A weight or an argument. The variant loads it at this point, so it may be another tensor at each call."""
         self.guards.identical(f"type({source})", type(value))
         node = self.recorder.add(op, source)
         node.meta["path"] = path
@@ -129,9 +151,7 @@ class State:
 
     def function(self, cls: type, name: str) -> Shadow:
         """The Python function `cls.name`, as it was before `fuse`."""
-        if (base := unswapped(cls, name)) is not cls:
-            self.guards.identical(f"{self.guards.constant(cls)}.{name}", getattr(cls, name))
-        return self.wrap(getattr(base, name), f"{self.guards.constant(base)}.{name}")
+        return self.wrap(getattr(cls, name), f"{self.guards.constant(cls)}.{name}")
 
     def method(self, owner: Shadow, cls: type, name: str) -> Shadow:
         function, found = self.function(cls, name), origin(owner)
@@ -192,6 +212,7 @@ class State:
             raise Untraceable(Cause.READ, f"reads {path} through a __getattribute__")
         if (id(module), name) in past.computed and id(module) not in past.exposed:
             return Symbol(self.recorder, past.computed[id(module), name], "tensor")
+        self._require_no_new_attribute(type(module))
         store = next((store for store in _STORES if name in own[store]), None)
         if name in own:
             item, source = own[name], f"{namespace}[{name!r}]"
@@ -204,7 +225,7 @@ class State:
             item, source = ABSENT, ""
 
         # An opaque call may have changed anything in the modules that it was given, and a hook often leaves its
-        # findings on an enclosing module. A parameter is safe, because the plan loads it when it is needed.
+        # findings on an enclosing module. A parameter is safe, because the variant loads it when it is needed.
         is_exposed = id(module) in past.exposed
         if isinstance(item, nn.Parameter):
             return self.tensor(item, "get_attr", source, path, has_facts=not is_exposed)
@@ -212,6 +233,10 @@ class State:
         self.require_no_opaque_call(path, changeable=is_exposed)
         if not is_structure and (hook := past.watched.get(id(module))):
             raise Untraceable(Cause.AFTER_HOOK, f"reads {path} after {hook}, which may have changed it")
+        self.require_no_opaque_call(path, changeable=name in past.assigned)
+        self.require_no_opaque_call(path, changeable=ANY_NAME in past.assigned and not is_structure)
+        if past.opaque_calls:
+            self.recorder.confirm(self._still(item, source) if source else f"{name!r} not in {namespace}", path)
         if item is ABSENT:
             raise self._missing(owner, name)
         if name == "training":
@@ -223,6 +248,22 @@ class State:
             self.require_no_opaque_call(path, changeable=id(module) in self.recorder.past.exposed)
 
         return VIEWS[dict](self, Origin(item, guards.variable(source), owner.path), self.wrap, check)
+
+    def _still(self, item: object, source: str) -> str:
+        """The condition under which `source` yields what it did at the start of the call, as far as the trace cares."""
+        if isinstance(item, Tensor):
+            return f"type({source}) is {self.guards.constant(type(item))}"
+        before = self.guards.variable(source)
+        return f"{source} is {before} or same({source}, {before})" if is_constant(item) else f"{source} is {before}"
+
+    def _require_no_new_attribute(self, cls: type) -> None:
+        """A property that is added to the class would hide what the guards find in a module's dicts."""
+        for base in cls.__mro__[: cls.__mro__.index(nn.Module)]:
+            if base not in self._guarded_classes:
+                known = {*vars(base), "__slotnames__", "__annotations__"}  # Python adds these two when asked for them
+                self._guarded_classes[base] = self.guards.constant(vars(base)), self.guards.constant(known)
+            names, known_names = self._guarded_classes[base]
+            self.guards.require(f"len({names}) == {len(vars(base))} or {known_names}.issuperset({names})")
 
     def _missing(self, owner: Origin, name: str) -> Exception:
         cls = type(owner.value)

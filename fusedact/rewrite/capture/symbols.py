@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusedact.rewrite.capture.bytecode import instruction_at
+from fusedact.rewrite.capture.floats import Changing
 from fusedact.rewrite.capture.graph import unpack
 from fusedact.rewrite.capture.operations import OPERATORS, SPLITS, family_name
 from fusedact.rewrite.capture.recorder import Args, Kind, Kwargs, Recorder, Target
@@ -137,13 +138,19 @@ def holds_mutable(value: object) -> bool:
 
 
 def lower(recorder: Recorder, value: Any, seen: set[int] | None = None) -> Any:
-    """The value as an argument of a node. A plan builds its lists anew, so `seen` refuses one that occurs twice."""
+    """The value as an argument of a node. A variant builds its lists anew, so `seen` refuses one that occurs twice."""
     cls = type(value)
     if cls is Symbol:
         return value._node
+    if cls is Changing:
+        node = recorder.add("placeholder", origin(value).source)
+        node.meta.update({"class": float, "number": True})
+        return node
     if is_stand_in(value):
         return recorder.add("get_attr", origin(value).source)
-    if is_constant(value):
+    if cls is torch.Size:  # fx would make a tuple of it
+        return recorder.add("get_attr", recorder.guards.constant(value))
+    if is_constant(value) and cls is not tuple:
         return value
     if cls is slice:
         return slice(*lower(recorder, (value.start, value.stop, value.step)))
@@ -165,8 +172,10 @@ def record(
 
 
 def _contents(value: object) -> object:
-    """In place of a list of the model's, its items, so that the matcher can read `x.permute(self.dims)`."""
-    with contextlib.suppress(Untraceable):  # an opaque call may have changed it, so the plan passes the list itself
+    """In place of a list or a Size, its items, so that the matcher can read `x.permute(self.dims)`."""
+    if type(value) is torch.Size:
+        return tuple(value)
+    with contextlib.suppress(Untraceable):  # an opaque call may have changed it, so the variant passes the list itself
         return list(value) if type(value) is ListView else value
     return value
 
@@ -180,7 +189,7 @@ def compute(function: Callable[..., object], args: Args, kwargs: Kwargs | None =
     """Record an operator or a builtin, some of whose operands are symbols."""
     operands = list(leaves((args, *(kwargs or {}).values())))
     symbols = [operand for operand in operands if type(operand) is Symbol]
-    if others := [operand for operand in operands if type(operand) is not Symbol and not is_constant(operand)]:
+    if others := [each for each in operands if type(each) not in (Symbol, Changing) and not is_constant(each)]:
         raise Untraceable(Cause.VALUE, f"mixes a {type(others[0]).__name__} with a computed value")
     classes = [symbol._node.meta["class"] for symbol in symbols if "class" in symbol._node.meta]
     if function is not len and not all(issubclass(cls, (tuple, numbers.Number)) for cls in classes):

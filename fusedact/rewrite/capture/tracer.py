@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from types import FunctionType, MethodType
 
@@ -25,22 +25,22 @@ from fusedact.compat import (
 from fusedact.rewrite.capture import intrinsics
 from fusedact.rewrite.capture.branches import Path, Warned, branching, explore, join_paths, require_in_time
 from fusedact.rewrite.capture.bytecode import audit, instruction_at
-from fusedact.rewrite.capture.decorators import BODY, wrappers
 from fusedact.rewrite.capture.facts import Fact, Facts
-from fusedact.rewrite.capture.graph import normalize_weight, with_arms
+from fusedact.rewrite.capture.graph import changed_in_mid_call, normalize_weight, with_arms
 from fusedact.rewrite.capture.guards import Guards
 from fusedact.rewrite.capture.lines import watched
-from fusedact.rewrite.capture.marks import unswapped
+from fusedact.rewrite.capture.marks import unswitched
 from fusedact.rewrite.capture.operations import is_torch_op
 from fusedact.rewrite.capture.recorder import Args, Kwargs, Recorder
 from fusedact.rewrite.capture.refusal import Cause, Refusal, Source, Untraceable, callers, locate
 from fusedact.rewrite.capture.shadows import Origin, Shadow, origin, real
 from fusedact.rewrite.capture.state import Raised, State
 from fusedact.rewrite.capture.symbols import Symbol, holds_mutable, leaves, lower, may_be_none, operate, record
+from fusedact.rewrite.capture.writes import assigned_names
 
 KeepClosed = Callable[[nn.Module, tuple[str, ...]], Refusal | None]
 
-# A child that is refused for one of these may well be traced by a plan that starts nearer to it.
+# A child that is refused for one of these may well be traced by a variant that starts nearer to it.
 _DEPENDS_ON_THE_CALLER = (Cause.ORDER, Cause.AFTER_HOOK, Cause.BRANCH, Cause.VALUE, Cause.IDENTITY)
 _EXPOSED = Refusal(Cause.ORDER, "is called after a call that may have changed it")
 
@@ -79,7 +79,7 @@ def has_own_forward(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     if type(forward) is not MethodType or forward.__self__ is not module:
         return "forward" in vars(module)
-    return forward.__func__ not in (type(module).forward, unswapped(type(module), "forward").forward)  # type: ignore[attr-defined]
+    return unswitched(forward.__func__) is not unswitched(type(module).forward)
 
 
 class Tracer:
@@ -89,22 +89,19 @@ class Tracer:
     opaque call: one node that calls the child, hooks and all.
     """
 
-    def __init__(self, keep_closed: KeepClosed, as_if_eval: bool = False) -> None:
+    def __init__(self, keep_closed: KeepClosed, as_if_eval: bool = False, changing: Collection[str] = ()) -> None:
         self.recorder = Recorder()
         self.guards = self.recorder.guards
-        self.state = State(self.recorder, self._call, as_if_eval)
+        self.state = State(self.recorder, as_if_eval, changing)
         self._keep_closed = keep_closed
         self._children: dict[str, Origin] = {}
         self._refusals: dict[str, Refusal] = {}  # why each of the others was called
         self._callers: list[nn.Module] = []  # the modules whose methods are being traced, outermost first
 
-    def trace(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Trace:
+    def trace(self, module: nn.Module, function: FunctionType, args: Args, kwargs: Kwargs) -> Trace:
         """Raises Untraceable. The guards then say how long that answer holds."""
         recorder, self._callers = self.recorder, [module]
-        function = real(self.state.function(type(module), method.removesuffix(BODY)))
-        for wrapper in wrappers(function) if method.endswith(BODY) else ():
-            function = wrapper.inner
-            self.guards.identical(f"{self.guards.constant(wrapper.cell)}.cell_contents", function)
+        self.state.call = self._call
         self.guards.require(f"len(args) == {len(args)}")
         self.guards.require(f"[*kwargs] == {list(kwargs)!r}" if kwargs else "not kwargs")
         try:
@@ -116,8 +113,10 @@ class Tracer:
             paths = [path for path in paths if not path.error]
             graph = join_paths([self._ended(path) for path in paths])
         except Exception as error:
-            refusal = self._refusal(error, function)
-            raise Untraceable(refusal.cause, refusal.what, refusal.source) from None
+            raise self._refusal(error, function).error() from None
+        finally:  # in a cycle, the stand-ins would hold the model until the collector runs
+            del self.state.call
+            self.state.forget_closures()
         inlined = recorder.past.inlined.union(*(path.past.inlined for path in paths))
         return Trace(list(with_arms(graph)), {path: self._children[path] for path in sorted(inlined)}, self.guards)
 
@@ -141,6 +140,11 @@ class Tracer:
         for node in path.nodes[:-1] if returns_last else path.nodes:
             if "must_be_last" in node.meta:  # a builtin such as `map` made the call
                 raise Untraceable(Cause.CALL, "calls a class before its last step", node.meta["source"])
+        calls = [node for node in path.nodes if "child" in node.meta]
+        for count, condition, name in dict.fromkeys(path.past.confirmations):
+            call, fail = calls[count - 1], self.guards.constant(changed_in_mid_call)
+            line = f"if not ({condition}): {fail}({name!r}, {call.meta['child']!r})"
+            call.meta.setdefault("afterwards", []).append(line)
         recorder.nodes += path.nodes
         recorder.add("output", "output", (lower(recorder, path.result, seen=set()),))
         nodes = recorder.nodes.copy()
@@ -189,7 +193,7 @@ class Tracer:
         """Trace through a function that the method calls. Unlike the method itself, it may not fork."""
         recorder, paths = self.recorder, self._explore(function, args, kwargs)
         if len(paths) > 1 and all(map(_only_checks, paths)):
-            # It has been seen to do nothing but raise, so the plan can call it, even after a side effect.
+            # It has been seen to do nothing but raise, so the variant can call it, even after a side effect.
             reads = _what_is_read([node for path in paths for node in path.nodes])
             record(recorder, function, args, kwargs, "metadata")._node.meta["reads"] = reads
             return None
@@ -250,9 +254,9 @@ class Tracer:
             except Exception as error:
                 refusal = self._refusal(error, forward)
                 if refusal.cause is Cause.LENGTH or (outer and refusal.cause in _DEPENDS_ON_THE_CALLER):
-                    raise Untraceable(refusal.cause, refusal.what, refusal.source) from None
+                    raise refusal.error() from None
                 recorder.rewind(start)
-                self.guards.truncate(guarded)  # a child with a counter would otherwise cost its parent a plan a call
+                self.guards.truncate(guarded)  # a child with a counter would otherwise cost its parent a variant a call
             finally:
                 recorder.scope = outer
                 self._callers.pop()
@@ -270,6 +274,7 @@ class Tracer:
         self._refusals[found.path] = refusal
         past.opaque_calls += 1
         past.exposed = past.exposed.union(map(id, modules))
+        past.assigned = past.assigned.union(assigned_names(modules, self._callers[0]))
         if any(GLOBAL_HOOKS) or any(map(has_hooks, modules)):
             past.watched = {**dict.fromkeys(map(id, self._callers), _first_hook(found)), **past.watched}
         self.state.forget_closures()
@@ -288,7 +293,7 @@ class Tracer:
         replaced = f"'forward' in {own} and {constant(has_own_forward)}({child.source})"
         overrides = f"{constant(cls)}.__call__ is not {constant(nn.Module.__call__)}"
         hooks = hooks_source(own)
-        if hook := weight_norm_hook(module):  # the one hook that a plan runs itself
+        if hook := weight_norm_hook(module):  # the one hook that a variant runs itself
             hooks = f"{constant(weight_norm_hook)}({child.source}) is not {constant(hook)}"
         for cause, what, source, holds in [
             (Cause.HOOK, "is under a global module hook", " or ".join(map(constant, GLOBAL_HOOKS)), any(GLOBAL_HOOKS)),
@@ -297,7 +302,8 @@ class Tracer:
             (Cause.COMPILED, "is compiled", compiled_module_source(own), is_compiled_module(module)),
             (Cause.REPLACED, "overrides __call__", overrides, cls.__call__ is not nn.Module.__call__),
         ]:
-            self.guards.require(source if holds else f"not ({source})")
+            condition = source if holds else f"not ({source})"
+            self.guards.require(f"{condition} or recomputing" if cause is Cause.HOOK else condition)
             if holds:
                 return Refusal(cause, what)
         return None
@@ -316,7 +322,7 @@ def _is_last_call() -> bool:
 
 
 def _only_checks(path: Path) -> bool:
-    return path.result is None and not isinstance(path.error, Warned) and all(map(_is_metadata, path.nodes))
+    return path.result is None and path.error is not Warned and all(map(_is_metadata, path.nodes))
 
 
 def _is_metadata(node: Node) -> bool:

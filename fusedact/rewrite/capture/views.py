@@ -46,7 +46,9 @@ class View(StandIn):
     def __iter__(self) -> Iterator[Any]:
         keys = list(self._origin.value)
         self._require_constant(tuple(keys))
-        self._guards.require(f"[*{self._origin.source}] == {self._guards.constant(keys)}")
+        now, then = f"[*{self._origin.source}]", self._guards.constant(keys)
+        are_names = all(type(key) is str for key in keys)
+        self._guards.require(f"{now} == {then}" if are_names else f"same({now}, {then})")
         for key in keys:
             yield key
             self._check()

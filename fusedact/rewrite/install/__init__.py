@@ -1,1 +1,1 @@
-"""The plans of a module, and how the module comes to run them."""
+"""The variants of a module's methods, and how the module comes to run them."""

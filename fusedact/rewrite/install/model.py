@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 import glob
-import inspect
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from types import FunctionType
 from typing import TypeVar
 
-import torch
 from torch import nn
 
 from fusedact import compat
-from fusedact.rewrite.capture.classes import exactly_tested
-from fusedact.rewrite.capture.decorators import BODY, undecorated
-from fusedact.rewrite.capture.marks import unswapped
-from fusedact.rewrite.capture.paths import lineage
-from fusedact.rewrite.install.plans import MethodPlan
-from fusedact.rewrite.install.sites import Settings, Site
-from fusedact.rewrite.install.swap import install, must_keep_class, uninstall
+from fusedact.rewrite.install.sites import Settings, restore, rewrite
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,57 +19,6 @@ Model = TypeVar("Model", bound=nn.Module)
 def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-
-
-def survey(module: nn.Module, site: Site, as_if_eval: bool = False) -> Iterator[tuple[str, MethodPlan]]:
-    """Plan `forward`, or else its body, or else the methods that it names: BERT's MLP is `feed_forward_chunk`."""
-    cls = type(module)
-    if isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule)):  # they replace their own class
-        return
-    if not module._modules and (not module._parameters or cls.__module__.startswith("torch.nn.")):
-        return
-    pending = ["forward"] if cls.forward is not nn.Module.forward else []
-    for name in pending:
-        function = inspect.getattr_static(cls, name)
-        if not isinstance(function, FunctionType):
-            continue
-        original = getattr(unswapped(cls, name), name)
-        for method in [name] if undecorated(original) is original else [name, name + BODY]:
-            plan = site.preview(module, method, as_if_eval)
-            if not plan.failure:
-                break
-        yield method, plan
-        for other in getattr(inspect.unwrap(function), "__code__", function.__code__).co_names if plan.failure else ():
-            if other not in pending and not hasattr(nn.Module, other) and _is_method(cls, other):
-                pending.append(other)
-
-
-def _is_method(cls: type, name: str) -> bool:
-    function = inspect.getattr_static(cls, name, None)
-    return isinstance(function, FunctionType) and len(inspect.signature(function).parameters) > 1
-
-
-def rewrite(model: nn.Module, settings: Settings) -> bool:
-    """Install sites wherever there is a chain, or may be one later. Return whether there is one now."""
-    found, ancestors = False, set()  # of the modules that have sites
-    tested = exactly_tested(model)
-    for name, module in reversed(list(model.named_modules())):  # children first: a plan guards their final classes
-        if settings.excludes(name) or must_keep_class(module) or type(module) in tested:
-            continue
-        site = Site(name, settings)
-        # BatchNorm stops a chain only while it trains, and a hook only while it is there.
-        surveyed = dict(survey(module, site, as_if_eval=True))
-        plans = {method: plan for method, plan in surveyed.items() if plan.fusions or plan.blocked}
-        if settings.freeze and not plans and name in ancestors:
-            site.encloses, plans = True, {method: plan for method, plan in surveyed.items() if not plan.failure}
-        if plans:
-            fusions = [fusion for plan in plans.values() for fusion in plan.fusions]
-            blocked = {layer for plan in plans.values() for layer in plan.blocked}
-            site.expected = frozenset(layer for fusion in fusions for layer in fusion.layers) - blocked
-            install(module, site, plans)
-            found |= bool(fusions)
-            ancestors.update(["", *lineage(name)])
-    return found
 
 
 def _with_aliases(model: nn.Module, patterns: tuple[str, ...]) -> tuple[str, ...]:
@@ -94,9 +34,9 @@ def _with_aliases(model: nn.Module, patterns: tuple[str, ...]) -> tuple[str, ...
 def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> Model:
     """Make an existing model run its layers, norms, residuals and activations as fused ops.
 
-    The model is changed in place. Its parameters, buffers, module names and hooks stay as they were, and so do its
-    results, up to rounding. Code that cannot be reproduced exactly runs as before, and `explain` says why. Copies and
-    pickles of the model are fused too. A second call replaces the first.
+    The model is changed in place. Its classes, parameters, buffers, module names and hooks stay as they were, and so
+    do its results, up to rounding. Code that cannot be reproduced exactly runs as before, and `explain` says why.
+    Copies, pickles and modules that are added later are fused too. A second call replaces the first.
 
     Args:
         model: Any module, on any device, in training or eval mode. No inputs are needed, and the model is not run.
@@ -148,10 +88,10 @@ def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> 
 
 
 def unfuse(model: Model) -> Model:
-    """Undo `fuse`, so that every module has its own class and runs its own code again.
+    """Undo `fuse`, so that every module runs its own code again.
 
-    The model is changed in place, and a frozen model drops its copies of the weights. Call this before you hand the
-    model to code that tests `type(module)`, such as torchvision's `fuse_model`, or save it for use without fusedact.
+    The model is changed in place, and a frozen model drops its copies of the weights. Call this before you pickle
+    the model for use without fusedact.
 
     Args:
         model: Any module. One that is not fused is left as it is.
@@ -165,12 +105,12 @@ def unfuse(model: Model) -> Model:
     Example:
         >>> from torch import nn
         >>> model = fusedact.fuse(nn.Sequential(nn.Linear(8, 8), nn.ReLU()))
-        >>> type(model) is nn.Sequential
-        False
-        >>> type(fusedact.unfuse(model)) is nn.Sequential
+        >>> fusedact.explain(model).applied
         True
+        >>> fusedact.explain(fusedact.unfuse(model)).applied
+        False
     """
     check_model(model)
     for module in model.modules():
-        uninstall(module)
+        restore(module)
     return model

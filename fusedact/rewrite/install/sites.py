@@ -1,30 +1,49 @@
-"""A rewritten module's plans, and the choice among them at each call."""
+"""The modules of a model that are rewritten, and the choice among a module's variants at each call."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
 import sys
 import threading
 import warnings
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from types import FunctionType
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.fx import Proxy
+from torch.fx import GraphModule, Proxy
 
-from fusedact.compat import BATCH_NORMS, GLOBAL_HOOKS, MODULES_OBSTACLE, has_hooks, is_intercepted
-from fusedact.rewrite.capture.decorators import BODY
-from fusedact.rewrite.capture.guards import MISS
+from fusedact.checkpoints import current_journal
+from fusedact.compat import BATCH_NORMS, GLOBAL_HOOKS, MODULES_OBSTACLE, SCRIPT_MODULES, has_hooks, is_intercepted
+from fusedact.rewrite.capture.decorators import BODY, body_cell
+from fusedact.rewrite.capture.marks import SITE, declaration, unswitched
 from fusedact.rewrite.capture.paths import join, lineage
 from fusedact.rewrite.capture.recorder import Args, Kwargs
 from fusedact.rewrite.capture.refusal import Cause
-from fusedact.rewrite.install.plans import MethodPlan, make_idle_plan, make_plan, make_whole_plan, preview_plan
+from fusedact.rewrite.capture.tracer import has_own_forward
+from fusedact.rewrite.install.switches import Code, Switch, declaring_class, is_eager, switch_for
+from fusedact.rewrite.install.variants import (
+    IDLE,
+    MethodCall,
+    Variant,
+    make_variant,
+    make_whole_variant,
+    preview_variant,
+)
 
-_MAX_PLANS = 8  # for one method: train and eval, with and without hooks or optional arguments
-_MAX_WHOLE_PLANS = 2  # each holds its own packed copy of every weight
-_PLANNING = threading.RLock()  # a thread that has waited for it first tries the plan that the other has made
+_MEMBER = "_fusedact_member"  # the attribute in which a module of a fused model keeps its name and the Settings
+
+_MAX_VARIANTS = 8  # of one method: train and eval, with and without hooks or optional arguments
+_MAX_WHOLE_VARIANTS = 2  # each holds its own packed copy of every weight
+# A trace takes milliseconds, so a module whose state never settles must not be traced at each call.
+_CALLS_PER_TRACE = 256
+_MAX_CREDIT = 32 * _CALLS_PER_TRACE
+_TRACING = threading.RLock()  # a thread that has waited for it first tries the variant that the other has made
 
 
 @dataclass
@@ -56,71 +75,193 @@ def _is_in_the_way(child: nn.Module) -> bool:
     return child.training or has_hooks(child) or any(GLOBAL_HOOKS)
 
 
-@dataclass
 class Site:
-    """The state of one rewritten module."""
+    """The state of one rewritten module. It does not refer to the module, so a replica can share it."""
 
-    name: str
-    settings: Settings
-    expected: frozenset[str] = frozenset()  # the layers that `fuse` found in chains
-    encloses: bool = False  # it has no chains of its own, and is here for a whole plan of its frozen children
-    plans: dict[str, tuple[MethodPlan, ...]] = field(default_factory=dict)  # by method
-    obstacle: nn.Module | None = None  # the child that kept a frozen module's first plan from being a whole one
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        expected: frozenset[str] = frozenset(),
+        encloses: bool = False,
+        methods: Iterable[tuple[type, str]] = (),
+    ) -> None:
+        self.name, self.settings, self.methods = name, settings, tuple(methods)
+        self.expected = expected  # the layers that `fuse` found in chains
+        self.encloses = encloses  # it has no chains of its own, and is here for a whole variant of its frozen children
+        self.switches = [switch_for(cls, method, user=self) for cls, method in self.methods]
+        self.variants: dict[Switch, tuple[Variant, ...]] = {}  # the oldest first
+        self._obstacle: nn.Module | None = None  # the child that kept the first variant from being a whole one
+        self._floats: dict[str, float] = {}  # the first value of each that was read, by path
+        self._changing: set[str] = set()  # those that have had another since
+        self._credit = _MAX_CREDIT  # each call earns one, and a trace costs _CALLS_PER_TRACE
+        _watch_for_new_children()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Site, (self.name, self.settings, self.expected, self.encloses)  # a copy makes its own plans
+        return Site, (self.name, self.settings, self.expected, self.encloses, self.methods)  # a copy traces anew
 
-    def preview(self, module: nn.Module, method: str, as_if_eval: bool = False) -> MethodPlan:
-        return preview_plan(module, method, excluded=self.excludes, freeze=self.settings.freeze, as_if_eval=as_if_eval)
+    def preview(self, module: nn.Module, method: str, as_if_eval: bool = False) -> Variant:
+        freeze = self.settings.freeze
+        return preview_variant(module, method, excluded=self.excludes, freeze=freeze, as_if_eval=as_if_eval)
 
     def excludes(self, path: str) -> bool:
         return self.settings.excludes(join(self.name, path))
 
-    def run(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> Any:
-        """The method's result, or MISS if the original has to run."""
+    def offers(self, switch: Switch, module: nn.Module, args: Args, kwargs: Kwargs) -> Iterator[Code]:
+        """The code of each variant to try. The switch asks for another only if the last one's guards have failed."""
         if module.training and self.settings.freeze and not self.encloses:
             _refuse_training(self._title(module))
-        if (obstacle := self.obstacle) is not None and not _is_in_the_way(obstacle):
-            self.plans, self.obstacle = {}, None
+        if (obstacle := self._obstacle) is not None and not _is_in_the_way(obstacle):
+            self.variants, self._obstacle = {}, None
+        journal = current_journal()
+        if journal is not None and journal.is_recomputation:
+            yield functools.partial(journal.read((self, switch)) or IDLE.code, recomputing=True)
+            journal = None
+        if journal is not None:
+            journal.write((self, switch), None)
         if is_intercepted() or MODULES_OBSTACLE is not None:  # a model can arrive fused, from a pickle
-            return MISS
-        for plan in (tried := self.plans.get(method, ())):
-            if (result := plan.run(module, args, kwargs)) is not MISS:
-                return result
-        if any(isinstance(value, Proxy) for value in (*args, *kwargs.values())):  # fx is tracing the model
-            return MISS
-        if len(tried) >= _MAX_PLANS:
-            name = method.removesuffix(BODY)
-            self.settings.warn_once(f"{self._title(module)} runs unfused: what its {name} reads has changed too often")
-            return MISS
-        # Dynamo, having given up on a caller's frame, would otherwise go on to compile the tracer.
-        replan = torch.compiler.disable(self._replan) if "torch._dynamo" in sys.modules else self._replan
-        with _PLANNING:
-            new = replan(module, method, args, kwargs) if self.plans.get(method, ()) is tried else None
-        return new.run(module, args, kwargs) if new else self.run(module, method, args, kwargs)
+            return
+        self._credit += 1
+        untried = known = self.variants.get(switch, ())
+        while True:
+            for variant in untried:
+                if journal is not None:
+                    journal.amend((self, switch), variant.code)
+                yield variant.code
+            if not self._may_trace(switch, module, args, kwargs):
+                break
+            # Dynamo, having given up on a caller's frame, would otherwise go on to compile the tracer.
+            add = torch.compiler.disable(self._add_variant) if "torch._dynamo" in sys.modules else self._add_variant
+            with _TRACING:
+                if self.variants.get(switch, ()) is known:
+                    add(switch, MethodCall(module, switch.original, args, kwargs, self.excludes))
+                known = self.variants.get(switch, ())
+            untried = known[::-1]
+        if journal is not None:
+            journal.amend((self, switch), None)
 
     def _title(self, module: nn.Module) -> str:
         return self.name or type(module).__name__
 
-    def _replan(self, module: nn.Module, method: str, args: Args, kwargs: Kwargs) -> MethodPlan:
+    def _may_trace(self, switch: Switch, module: nn.Module, args: Args, kwargs: Kwargs) -> bool:
+        if any(isinstance(value, Proxy) for value in (*args, *kwargs.values())):  # fx is tracing the model
+            return False
+        if self._credit < _CALLS_PER_TRACE:
+            title = self._title(module)
+            self.settings.warn_once(f"{title} runs unfused while what its {switch.name} reads keeps changing")
+        return self._credit >= _CALLS_PER_TRACE
+
+    def _add_variant(self, switch: Switch, call: MethodCall) -> None:
+        self._credit = min(self._credit, _MAX_CREDIT) - _CALLS_PER_TRACE
+        switch.users.add(self)
+        known = self.variants.get(switch, ())
+        variant = self._trace(call, len(known))
+        changed = [path for path, value in variant.floats.items() if self._floats.setdefault(path, value) != value]
+        self._changing.update(changed)
+        if not self._changing.isdisjoint(variant.floats):
+            general = self._trace(replace(call, changing=self._changing), len(known))
+            if general.outcome == variant.outcome:  # an activation's parameter, for one, has to be a constant
+                variant = general
+        self.variants[switch] = (*known, variant)[-_MAX_VARIANTS:]
+
+        failure = variant.failure
+        if failure and failure.cause is not Cause.ERROR and self.expected and switch in self.switches:
+            self.settings.warn_once(f"{self._title(call.module)}.{switch.name} is no longer fused: {failure}")
+        for layer in sorted(self.expected & variant.blocked.keys()):
+            self.settings.warn_once(f"{join(self.name, layer)} is no longer fused: {variant.blocked[layer]}")
+
+    def _trace(self, call: MethodCall, known: int) -> Variant:
+        """A new variant, beside so many that the method has."""
+        if not self.settings.freeze:
+            return make_variant(call, freeze=False)
         # A snapshot is for inference: it must not move BatchNorm's statistics.
-        for name, child in module.named_modules(prefix=self.name) if self.settings.freeze and not self.encloses else ():
+        for name, child in () if self.encloses else call.module.named_modules(prefix=self.name):
             if child.training and isinstance(child, BATCH_NORMS) and not self.settings.excludes(name):
                 _refuse_training(name)
-        plans, plan = self.plans.get(method, ()), None
-        if self.settings.freeze and len(plans) < _MAX_WHOLE_PLANS:
-            obstacle = next(filter(_is_in_the_way, itertools.islice(module.modules(), 1, None)), None)
-            if obstacle is None:
-                plan = make_whole_plan(module, method, args, kwargs, excluded=self.excludes)
-            elif not plans:
-                self.obstacle = obstacle
-        if plan is None and self.encloses:
-            plan = make_idle_plan(module, method)
-        plan = plan or make_plan(module, method, args, kwargs, excluded=self.excludes, freeze=self.settings.freeze)
-        self.plans[method] = (*plans, plan)
-        if plan.failure and plan.failure.cause is not Cause.ERROR and self.expected:  # an error speaks for itself
-            title = f"{self._title(module)}.{method.removesuffix(BODY)}"
-            self.settings.warn_once(f"{title} is no longer fused: {plan.failure}")
-        for layer in sorted(self.expected & plan.blocked.keys()):
-            self.settings.warn_once(f"{join(self.name, layer)} is no longer fused: {plan.blocked[layer]}")
-        return plan
+        if known < _MAX_WHOLE_VARIANTS:
+            obstacle = next(filter(_is_in_the_way, itertools.islice(call.module.modules(), 1, None)), None)
+            if obstacle is None and (whole := make_whole_variant(call)):
+                return whole
+            if not known:
+                self._obstacle = obstacle
+        return IDLE if self.encloses else make_variant(call, freeze=True)
+
+
+def _may_hold_chains(module: nn.Module) -> bool:
+    if isinstance(module, (*SCRIPT_MODULES, GraphModule)):
+        return False
+    is_pytorchs = type(module).__module__.startswith("torch.nn.")
+    is_container = isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict))
+    return bool(is_container or module._modules or (module._parameters and not is_pytorchs))
+
+
+def survey(module: nn.Module, site: Site, as_if_eval: bool = False) -> Iterator[tuple[str, Variant]]:
+    """Preview `forward`, or else its body, or else the methods that it names: BERT's MLP is `feed_forward_chunk`."""
+    cls = type(module)
+    pending = ["forward"] if _may_hold_chains(module) and cls.forward is not nn.Module.forward else []
+    for name in pending:
+        function = unswitched(declaration(cls, name))
+        if not isinstance(function, FunctionType):
+            continue
+        for method in [name] if body_cell(function) is None else [name, name + BODY]:
+            variant = site.preview(module, method, as_if_eval)
+            if not variant.failure:
+                break
+        yield method, variant
+        if variant.failure:
+            for other in getattr(inspect.unwrap(function), "__code__", function.__code__).co_names:
+                if other not in pending and not hasattr(nn.Module, other) and _is_method(cls, other):
+                    pending.append(other)
+
+
+def _is_method(cls: type, name: str) -> bool:
+    function = declaration(cls, name)
+    return isinstance(function, FunctionType) and len(inspect.signature(function).parameters) > 1
+
+
+def rewrite(model: nn.Module, settings: Settings, prefix: str = "") -> bool:
+    """Install sites wherever there is a chain, or may be one later. Return whether there is one now."""
+    found, ancestors = False, set()  # of the modules that have sites
+    for name, module in reversed(list(model.named_modules(prefix=prefix))):
+        if settings.excludes(name) or not _may_hold_chains(module) or {SITE, _MEMBER} & vars(module).keys():
+            continue
+        if not settings.freeze:  # a child that comes later is no part of a snapshot
+            vars(module)[_MEMBER] = name, settings
+        # BatchNorm stops a chain only while it trains, and a hook only while it is there.
+        surveyed = dict(survey(module, Site(name, settings), as_if_eval=True))
+        chosen = {method: variant for method, variant in surveyed.items() if variant.fusions or variant.blocked}
+        encloses = settings.freeze and not chosen and name in ancestors
+        if encloses:
+            chosen = {method: variant for method, variant in surveyed.items() if not variant.failure}
+        if not chosen:
+            continue
+        layers = {layer for variant in chosen.values() for fusion in variant.fusions for layer in fusion.layers}
+        blocked = {layer for variant in chosen.values() for layer in variant.blocked}
+        methods = [(declaring_class(type(module), method), method) for method in chosen]
+        vars(module)[SITE] = Site(name, settings, frozenset(layers - blocked), encloses, methods)
+        if not has_own_forward(module):  # removing accelerate's hooks leaves the original bound here
+            vars(module).pop("forward", None)
+        found |= any(variant.fusions for variant in chosen.values())
+        ancestors.update(["", *lineage(name)])
+    return found
+
+
+def restore(module: nn.Module) -> None:
+    """Undo what `rewrite` did to one module."""
+    vars(module).pop(_MEMBER, None)
+    if (site := vars(module).pop(SITE, None)) is not None:
+        for switch in (*site.switches, *site.variants):
+            switch.release(site)
+
+
+def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Fuse a child that joins a fused model, as an adapter does. No guard would see one under a refused forward."""
+    if is_eager() and child is not None and _MEMBER in vars(parent):
+        path, settings = vars(parent)[_MEMBER]
+        if _MEMBER not in vars(child):
+            rewrite(child, settings, join(path, name))
+
+
+@functools.cache
+def _watch_for_new_children() -> None:
+    nn.modules.module.register_module_module_registration_hook(_adopt)

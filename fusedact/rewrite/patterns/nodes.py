@@ -9,7 +9,7 @@ from torch import nn
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from fusedact.rewrite.capture.operations import CASTS, arguments, family_name, mutates
+from fusedact.rewrite.capture.operations import CASTS, arguments, family_name, mutates, tensor_inputs
 from fusedact.rewrite.patterns.norm import arithmetic_batch_norm
 
 FUSED_NORMS = ("batch_norm", "group_norm", "instance_norm")
@@ -55,9 +55,9 @@ def _makes_mask(node: Node) -> bool:
     for _ in range(_MAX_STEPS):
         if operation(node) in _FACTORIES:
             return "out" not in node.kwargs
-        if operation(node) not in _MASK_ARITHMETIC or len(node.all_input_nodes) != 1:
+        if operation(node) not in _MASK_ARITHMETIC or len(tensor_inputs(node)) != 1:
             return False
-        (source,) = node.all_input_nodes
+        (source,) = tensor_inputs(node)
         if mutates(node) and only_user(source) is not node:
             return False
         node = source

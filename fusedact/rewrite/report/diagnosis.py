@@ -14,7 +14,7 @@ from fusedact.rewrite.capture.operations import CASTS, CONVOLUTIONS, DROPOUTS, N
 from fusedact.rewrite.capture.paths import join
 from fusedact.rewrite.capture.refusal import Cause
 from fusedact.rewrite.capture.tracer import Trace
-from fusedact.rewrite.install.plans import HINDRANCES
+from fusedact.rewrite.install.variants import HINDRANCES
 from fusedact.rewrite.patterns.layers import LayerNode, path_of
 from fusedact.rewrite.patterns.matcher import match
 from fusedact.rewrite.patterns.misses import Miss

@@ -1,4 +1,4 @@
-"""`explain`: gather a report from the plans of a model's modules, and from a trial run."""
+"""`explain`: gather a report from the variants of a model's modules, and from a trial run."""
 
 from __future__ import annotations
 
@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from fusedact.compat import MODULES_OBSTACLE
 from fusedact.policy.comparison import difference
 from fusedact.policy.options import record
-from fusedact.rewrite.capture.classes import exactly_tested
 from fusedact.rewrite.capture.decorators import BODY
 from fusedact.rewrite.capture.marks import SITE
 from fusedact.rewrite.capture.paths import join, lineage
 from fusedact.rewrite.capture.tracer import is_layer
-from fusedact.rewrite.install.model import check_model, rewrite, survey, unfuse
-from fusedact.rewrite.install.plans import MethodPlan, trace_method
-from fusedact.rewrite.install.sites import Settings, Site
+from fusedact.rewrite.install.model import check_model, unfuse
+from fusedact.rewrite.install.sites import Settings, Site, rewrite, survey
+from fusedact.rewrite.install.variants import Variant, trace_method
 from fusedact.rewrite.patterns.nodes import FUSED_NORMS
 from fusedact.rewrite.patterns.step import Step, observer
 from fusedact.rewrite.report.diagnosis import Diagnosis
@@ -105,9 +104,9 @@ def _sites(model: nn.Module) -> dict[nn.Module, Site]:
     return {module: vars(module)[SITE] for module in model.modules() if SITE in vars(module)}
 
 
-def _entries(name: str, plan: MethodPlan) -> Chains:
+def _entries(name: str, variant: Variant) -> Chains:
     chains = {}
-    for fusion in plan.fusions:
+    for fusion in variant.fusions:
         layers = tuple(join(name, layer) for layer in fusion.layers)
         is_norm = fusion.step.op in (*FUSED_NORMS, "rms_norm")
         chains[fusion.step] = Fused(layers[0], layers, fusion.pattern, is_norm=is_norm)
@@ -119,7 +118,7 @@ def _preview(model: nn.Module, settings: Settings, is_applied: bool) -> tuple[Ch
     chains: Chains = {}
     rows: list[Skipped] = []
     covered: set[str] = set()  # the modules for which an ancestor has spoken
-    modules, tested = dict(model.named_modules(remove_duplicate=False)), exactly_tested(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
     for name, module in model.named_modules():
         if name in covered:
             continue
@@ -128,18 +127,18 @@ def _preview(model: nn.Module, settings: Settings, is_applied: bool) -> tuple[Ch
             rows.append(row)
             covered.update(path for path, _ in module.named_modules(prefix=name))
             continue
-        for method, plan in survey(module, site):
-            if plan.failure:
+        for method, variant in survey(module, site):
+            if variant.failure:
                 if method.removesuffix(BODY) == "forward":
-                    rows.append(refused(name, _UNTRACED, plan.failure, module))
+                    rows.append(refused(name, _UNTRACED, variant.failure, module))
                 continue
             rows += Diagnosis(name, trace_method(module, method, excluded=site.excludes), modules).rows()
-            if plan.fusions and (row := bypassed(module, method.removesuffix(BODY), is_applied, tested)):
-                for step, chain in _entries(name, plan).items():
+            if variant.fusions and (row := bypassed(module, method.removesuffix(BODY), is_applied)):
+                for step, chain in _entries(name, variant).items():
                     rows.append(replace(row, name=chain.name, has_activation=step.activation is not None))
             else:
-                chains |= _entries(name, plan)
-                covered.update(join(name, path) for path in plan.inlined)
+                chains |= _entries(name, variant)
+                covered.update(join(name, path) for path in variant.inlined)
     return chains, rows
 
 
@@ -206,8 +205,8 @@ def _observe(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, obje
             vars(module)[SITE] = site
 
     chains: Chains = {}
-    for name, plan in _plans(model):
-        for step, chain in _entries(name, plan).items():
+    for name, variant in _variants(model):
+        for step, chain in _entries(name, variant).items():
             if step in routes:
                 route, reason = (" / ".join(dict.fromkeys(column)) for column in zip(*routes[step]))
                 chains[step] = replace(chain, route=route, reason=reason)
@@ -215,18 +214,18 @@ def _observe(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, obje
     return chains, max(distances, default=None)
 
 
-def _plans(model: nn.Module) -> Iterator[tuple[str, MethodPlan]]:
-    """The plans that real calls have made, with the names of their modules."""
+def _variants(model: nn.Module) -> Iterator[tuple[str, Variant]]:
+    """The variants that real calls have made, with the names of their modules."""
     for name, module in model.named_modules():
         if (site := vars(module).get(SITE)) is not None:
-            yield from ((name, plan) for plan in itertools.chain(*site.plans.values()))
+            yield from ((name, variant) for variant in itertools.chain(*site.variants.values()))
 
 
 def _idle(model: nn.Module, previewed: Iterable[Fused], ran: Chains) -> Iterator[Skipped]:
     """Rows for the chains that the inputs did not reach, and for the methods that real calls could not trace."""
-    for name, plan in _plans(model):
-        if plan.failure:
-            yield refused(name, _UNTRACED, plan.failure, model.get_submodule(name))
+    for name, variant in _variants(model):
+        if variant.failure:
+            yield refused(name, _UNTRACED, variant.failure, model.get_submodule(name))
     layers = {layer for chain in ran.values() for layer in chain.layers}
     for chain in previewed:
         if chain.name not in layers:

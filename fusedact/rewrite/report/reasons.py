@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sysconfig
-from collections.abc import Mapping
 
 from torch import nn
 from torch.fx import GraphModule
@@ -14,7 +13,6 @@ from fusedact.compat import is_compiled_function, is_compiled_module
 from fusedact.policy.routing import PLAIN_TYPES
 from fusedact.rewrite.capture.marks import SITE, declaration
 from fusedact.rewrite.capture.refusal import Cause, Refusal, Source
-from fusedact.rewrite.install.swap import must_keep_class
 from fusedact.rewrite.report.entries import Skipped
 
 
@@ -60,10 +58,8 @@ def left_whole(name: str, module: nn.Module, is_excluded: bool) -> Skipped | Non
     return Skipped(name, reason, advice, has_activation=False)
 
 
-def bypassed(module: nn.Module, method: str, is_applied: bool, tested: Mapping[type, Refusal]) -> Skipped | None:
-    """Why the module would not reach the plan that it could have for this method. The row has no name yet."""
-    if SITE not in vars(module) and (refusal := must_keep_class(module) or tested.get(type(module))):
-        return Skipped("", f"its module {refusal.what}{at(refusal.source)}", refusal.advice)
+def bypassed(module: nn.Module, method: str, is_applied: bool) -> Skipped | None:
+    """Why the module would not reach a variant of this method. The row has no name yet."""
     if SITE not in vars(module) and is_applied:
         return Skipped("", "its module was added or changed after fuse", "Call fuse again.")
     if method in vars(module):

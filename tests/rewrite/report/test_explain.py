@@ -38,7 +38,7 @@ def test_previews_an_unfused_model_without_changing_it():
     model = layer()
     report = fusedact.explain(model, torch.randn(5, 8))
     assert report.fused[0].route is not None and "Would fuse 1 chain, with 1 of 1 layer" in str(report)
-    assert type(model) is nn.Sequential
+    assert not fusedact.explain(model).applied
 
 
 @on_routes("unfused", "library", "triton")
@@ -143,8 +143,8 @@ def test_a_layer_of_fusedact_nn_is_not_blamed_for_its_own_activation(follower):
     assert all("fusedact.nn" in row.reason for row in found.values())
 
 
-def test_names_a_module_added_after_fuse():
-    model = fusedact.fuse(nn.ModuleList([layer()]))
+def test_names_a_module_added_after_freezing():
+    model = fusedact.fuse(nn.ModuleList([layer()]).eval(), freeze=True)
     model.append(layer())
     assert "Call fuse again" in rows(model)["1.0"].advice
 

@@ -1,25 +1,25 @@
-"""A plan is one method of one module, rewritten for one state of that module."""
+"""A variant is one method of one module, rewritten for one state of that module."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
-from fusedact.rewrite.capture.codegen import compile_plan
-from fusedact.rewrite.capture.decorators import BODY, undecorated
-from fusedact.rewrite.capture.guards import MISS, Guards
-from fusedact.rewrite.capture.marks import SITE, unswapped
+from fusedact.rewrite.capture.codegen import compile_method
+from fusedact.rewrite.capture.decorators import function_of
+from fusedact.rewrite.capture.guards import Guards
+from fusedact.rewrite.capture.marks import SITE
 from fusedact.rewrite.capture.recorder import Args, Kwargs
 from fusedact.rewrite.capture.refusal import Cause, Refusal, Untraceable
-from fusedact.rewrite.capture.tracer import Guess, KeepClosed, Trace, Tracer
+from fusedact.rewrite.capture.tracer import Guess, Trace, Tracer
 from fusedact.rewrite.freeze.frozen import frozen_steps
 from fusedact.rewrite.freeze.stretches import join_stretches
 from fusedact.rewrite.patterns.chains import Chain
@@ -30,8 +30,7 @@ from fusedact.rewrite.patterns.simplify import simplify
 from fusedact.rewrite.patterns.step import Step
 from fusedact.rewrite.patterns.steps import step_for, substitute
 
-Run = Callable[[nn.Module, Args, Kwargs], Any]  # returns the method's result, or MISS
-Excluded = Callable[[str], bool]  # given a child's path under the plan's module
+Excluded = Callable[[str], bool]  # given a child's path under the traced module
 
 # Each module is traced by a bounded number of ancestors, which keeps `fuse` linear in the size of the model.
 _MAX_DEPTH = 4  # block -> Sequential -> conv-and-norm unit -> norm -> its activation
@@ -45,7 +44,7 @@ HINDRANCES = (Cause.HOOK, Cause.REPLACED, Cause.COMPILED)  # these come and go w
 
 @dataclass(frozen=True)
 class Fusion:
-    """A chain as reports show it. Paths are relative to the plan's module."""
+    """A chain as reports show it. Paths are relative to the traced module."""
 
     layers: tuple[str, ...]
     pattern: str
@@ -53,39 +52,57 @@ class Fusion:
 
 
 @dataclass
-class MethodPlan:
-    run: Run
+class Variant:
+    code: Callable[..., Any]  # see `compile_method`
     fusions: list[Fusion] = field(default_factory=list)
     blocked: dict[str, str] = field(default_factory=dict)  # by layer: what hides it, or the child that follows it
-    inlined: set[str] = field(default_factory=set)  # children whose own plans this one replaces
+    inlined: set[str] = field(default_factory=set)  # children whose own variants this one replaces
     failure: Refusal | None = None  # why the method could not be traced
+    floats: dict[str, float] = field(default_factory=dict)  # those that the method read, by path
+
+    @property
+    def outcome(self) -> object:
+        """Equal for two variants that fuse the same."""
+        return [(fusion.layers, fusion.pattern) for fusion in self.fusions], self.failure
 
 
-def _within_reach(excluded: Excluded) -> KeepClosed:
-    def keep_closed(child: nn.Module, scope: tuple[str, ...]) -> Refusal | None:
-        if excluded(scope[-1]):
+@dataclass(frozen=True)
+class MethodCall:
+    """A call to trace, and how far."""
+
+    module: nn.Module
+    function: FunctionType
+    args: Args
+    kwargs: Kwargs
+    excluded: Excluded
+    as_if_eval: bool = False
+    changing: Collection[str] = ()  # the paths of the floats that become operands
+    closed: Collection[str] = ()  # the children that are only called
+    is_whole: bool = False  # no child is too large
+
+    def tracer(self) -> Tracer:
+        return Tracer(self._keep_closed, self.as_if_eval, self.changing)
+
+    def trace(self, tracer: Tracer | None = None) -> Trace:
+        return (tracer or self.tracer()).trace(self.module, self.function, self.args, self.kwargs)
+
+    def compile(self, guards: Guards, trace: Trace | None = None) -> Callable[..., Any]:
+        title = f"{type(self.module).__name__}.{self.function.__name__}"
+        return compile_method(guards, trace.graphs[0] if trace else None, title)
+
+    def _keep_closed(self, child: nn.Module, scope: tuple[str, ...]) -> Refusal | None:
+        if scope[-1] in self.closed or self.excluded(scope[-1]):
             return _EXCLUDED
+        if self.is_whole:
+            return None
         is_large = next(itertools.islice(child.modules(), _MAX_MODULES, None), None) is not None
         return _TOO_LARGE if is_large or len(scope) > _MAX_DEPTH else None
 
-    return keep_closed
 
-
-def _original(module: nn.Module, method: str) -> Callable[..., Any]:
-    """The method as it was before `fuse`."""
-    name = method.removesuffix(BODY)
-    function = getattr(unswapped(type(module), name), name)
-    return function if name == method else undecorated(function)
-
-
-def _compile(module: nn.Module, method: str, guards: Guards, trace: Trace | None = None) -> Run:
-    title = f"{type(module).__name__}.{method.removesuffix(BODY)}"
-    return compile_plan(guards, trace.graphs[0] if trace else None, _original(module, method), title)
-
-
-def _likely_calls(module: nn.Module, method: str) -> Iterator[tuple[Args, Kwargs]]:
+def _likely_calls(module: nn.Module, method: str, excluded: Excluded, as_if_eval: bool) -> Iterator[MethodCall]:
     """A tensor for each argument that has no default: first of any rank, and then of each usual one."""
-    _, *parameters = inspect.signature(_original(module, method)).parameters.values()
+    function = function_of(type(module), method)
+    _, *parameters = inspect.signature(function).parameters.values()
     required = [parameter for parameter in parameters if parameter.default is parameter.empty]
     positional = sum(parameter.kind < parameter.VAR_POSITIONAL for parameter in required)
     keywords = [parameter.name for parameter in required if parameter.kind is parameter.KEYWORD_ONLY]
@@ -94,25 +111,24 @@ def _likely_calls(module: nn.Module, method: str) -> Iterator[tuple[Args, Kwargs
     has_volumes = any(isinstance(child, nn.InstanceNorm3d) for child in module.modules())
     for rank in (None, 5, 4, 3, 2) if has_volumes else (None, 4, 3, 2, 5):
         tensor = Guess(weight.dtype, weight.device, rank)
-        yield (tensor,) * max(positional, not keywords), dict.fromkeys(keywords, tensor)
+        args, kwargs = (tensor,) * max(positional, not keywords), dict.fromkeys(keywords, tensor)
+        yield MethodCall(module, function, args, kwargs, excluded, as_if_eval)
 
 
-def _likeliest_trace(
-    module: nn.Module, method: str, excluded: Excluded, as_if_eval: bool
-) -> tuple[Trace, Args, Kwargs]:
+def _likeliest_trace(calls: Iterator[MethodCall]) -> tuple[Trace, MethodCall]:
     """The best trace of the likely calls. Another is tried only while not knowing a rank may be in the way."""
-    found: list[tuple[int, tuple[Trace, Args, Kwargs]]] = []
-    failures: list[Untraceable] = []
-    for index, (args, kwargs) in enumerate(_likely_calls(module, method)):
-        tracer = Tracer(_within_reach(excluded), as_if_eval)
+    found: list[tuple[int, tuple[Trace, MethodCall]]] = []
+    failures: list[Refusal] = []
+    for index, call in enumerate(calls):
+        tracer = call.tracer()
         try:
-            trace = tracer.trace(module, method, args, kwargs)
+            trace = call.trace(tracer)
         except Untraceable as error:
-            failures.append(error)
             refusals = [error.refusal]
+            failures += refusals
         else:
             refusals = [node.meta["refusal"] for node in trace.nodes if "refusal" in node.meta]
-            found.append((len(refusals), (trace, args, kwargs)))
+            found.append((len(refusals), (trace, call)))
         if index == 0:
             is_settled = not tracer.recorder.lacked_a_rank or all(each.cause not in _UNKNOWNS for each in refusals)
         else:
@@ -120,13 +136,13 @@ def _likeliest_trace(
         if is_settled:
             break
     if not found:
-        raise failures[0]
+        raise failures[0].error()
     return min(found, key=lambda each: each[0])[1]
 
 
 def trace_method(module: nn.Module, method: str, *, excluded: Excluded, as_if_eval: bool = False) -> Trace:
     """The method's graphs for its likeliest call, through all the children within reach. Raises Untraceable."""
-    return _likeliest_trace(module, method, excluded, as_if_eval)[0]
+    return _likeliest_trace(_likely_calls(module, method, excluded, as_if_eval))[0]
 
 
 def _home(chain: Chain) -> tuple[str, ...]:
@@ -136,7 +152,7 @@ def _home(chain: Chain) -> tuple[str, ...]:
 
 
 def _needed(chains: list[Chain], idle: set[str]) -> set[str]:
-    """The children to inline. A chain within a child that is merely called is left to that child's own plan."""
+    """The children to inline. A chain within a child that is merely called is left to that child's own variant."""
     needed = set(idle)
     for chain in sorted(chains, key=lambda chain: len(_home(chain))):
         if needed.issuperset(_home(chain)):
@@ -170,81 +186,65 @@ def _simplify(trace: Trace) -> set[str]:
     return {scope[-1] for scope in dropped if scope} | (trace.inlined.keys() - busy)
 
 
-def _substitute(trace: Trace, chains: list[Chain], freeze: bool) -> list[Fusion]:
+def _substituted(call: MethodCall, trace: Trace, chains: list[Chain], freeze: bool) -> Variant:
     steps = frozen_steps(chains) if freeze else list(map(step_for, chains))
     fusions = [Fusion(chain.paths, chain.pattern, step) for chain, step in zip(chains, steps)]
     for chain, step in zip(chains, steps):
         substitute(chain, step)
     for graph in trace.graphs:
         join_stretches(graph)
-    return fusions
+    code = call.compile(trace.guards, trace)
+    # A graph is full of cycles. Through its steps it would hold their snapshots until the collector runs.
+    trace.guards.namespace.clear()
+    for node in (*trace.nodes, *(chain.output for chain in chains)):
+        node.target = node.name
+    return Variant(code, fusions, inlined=set(trace.inlined), floats=trace.guards.floats)
 
 
-def _plan(trace: Trace, retrace: Callable[[set[str]], Trace], compile: Callable[..., Run], freeze: bool) -> MethodPlan:
-    """`retrace` traces the same call again, but leaves the given children closed."""
+def _variant(call: MethodCall, trace: Trace, freeze: bool) -> Variant:
     idle = _simplify(trace)
     chains = _chains(trace, freeze)
     blocked = _blocked(trace)
     if all(map(_home, chains)):
-        return MethodPlan(compile(trace.guards), [], blocked)
+        return Variant(call.compile(trace.guards), blocked=blocked, floats=trace.guards.floats)
 
-    # Call the children that no chain crosses: they have plans of their own, and then need no guards here.
-    # A child such as an RMSNorm, which is one chain and has no children, costs fewer guards than its own plan would.
+    # Call the children that no chain crosses: they have variants of their own, and then need no guards here.
+    # A child such as an RMSNorm, which is one chain and has no children, costs fewer guards than its own variant would.
     homes = {path for chain in chains for path in _home(chain)[:1]}
     leaves = {path for path in homes if not list(trace.inlined[path].value.children())}
     if called := trace.inlined.keys() - _needed(chains, idle if freeze else idle | leaves):
         with contextlib.suppress(Untraceable):  # the method may need to know more than a call tells it
-            narrow = retrace(called)
+            narrow = replace(call, closed=called).trace()
             if _needed(chains, set()) <= narrow.inlined.keys():
                 _simplify(narrow)
                 trace, chains = narrow, _chains(narrow, freeze)
-
-    fusions = _substitute(trace, chains, freeze)
-    return MethodPlan(compile(trace.guards, trace), fusions, blocked, set(trace.inlined))
+    return replace(_substituted(call, trace, chains, freeze), blocked=blocked)
 
 
-def _retracer(
-    module: nn.Module, method: str, args: Args, kwargs: Kwargs, excluded: Excluded, as_if_eval: bool = False
-) -> Callable[[set[str]], Trace]:
-    def retrace(closed: set[str]) -> Trace:
-        keep_closed = _within_reach(lambda path: path in closed or excluded(path))
-        return Tracer(keep_closed, as_if_eval).trace(module, method, args, kwargs)
-
-    return retrace
-
-
-def make_plan(
-    module: nn.Module, method: str, args: Args, kwargs: Kwargs, *, excluded: Excluded, freeze: bool
-) -> MethodPlan:
-    """The plan for a call. Where the method cannot be traced, the plan runs the original."""
-    tracer = Tracer(_within_reach(excluded))
+def make_variant(call: MethodCall, freeze: bool) -> Variant:
+    """The variant for a call. Where the method cannot be traced, it asks for the original."""
+    tracer = call.tracer()
     try:
-        trace = tracer.trace(module, method, args, kwargs)
+        trace = call.trace(tracer)
     except Untraceable as error:
-        return MethodPlan(_compile(module, method, tracer.guards), failure=error.refusal)
-    return _plan(trace, _retracer(module, method, args, kwargs, excluded), partial(_compile, module, method), freeze)
+        return Variant(call.compile(tracer.guards), failure=error.refusal, floats=tracer.guards.floats)
+    return _variant(call, trace, freeze)
 
 
-def _miss(module: nn.Module, args: Args, kwargs: Kwargs) -> object:
-    return MISS
-
-
-def preview_plan(module: nn.Module, method: str, *, excluded: Excluded, freeze: bool, as_if_eval: bool) -> MethodPlan:
-    """What the plan for the likeliest call would fuse. It serves no call."""
+def preview_variant(module: nn.Module, method: str, *, excluded: Excluded, freeze: bool, as_if_eval: bool) -> Variant:
+    """What the variant for the likeliest call would fuse. It must serve no call."""
     try:
-        trace, args, kwargs = _likeliest_trace(module, method, excluded, as_if_eval)
+        trace, call = _likeliest_trace(_likely_calls(module, method, excluded, as_if_eval))
     except Untraceable as error:
-        return MethodPlan(_miss, failure=error.refusal)
-    return _plan(trace, _retracer(module, method, args, kwargs, excluded, as_if_eval), lambda *_: _miss, freeze)
+        return replace(IDLE, failure=error.refusal)
+    return _variant(call, trace, freeze)
 
 
-def make_whole_plan(
-    module: nn.Module, method: str, args: Args, kwargs: Kwargs, *, excluded: Excluded
-) -> MethodPlan | None:
-    """A frozen module and all its children as one plan, in which steps can join into long runs."""
-    tracer = Tracer(lambda child, scope: _EXCLUDED if excluded(scope[-1]) else None)
+def make_whole_variant(call: MethodCall) -> Variant | None:
+    """A frozen module and all its children as one variant, in which steps can join into long stretches."""
+    tracer = replace(call, is_whole=True).tracer()
     try:
-        trace = tracer.trace(module, method, args, kwargs)
+        trace = call.trace(tracer)
     except Untraceable:
         return None
     if any("child" in node.meta for node in trace.nodes):
@@ -254,16 +254,13 @@ def make_whole_plan(
         if (site := vars(child.value).get(SITE)) is not None:
             trace.guards.identical(f"{trace.guards.namespace_of(child.source)}[{SITE!r}]", site)
             tracer.state.training(child)  # guarded, so that the child is called and can refuse
-            members |= {path} if site.settings is vars(module)[SITE].settings else set()
+            members |= {path} if site.settings is vars(call.module)[SITE].settings else set()
     _simplify(trace)
     chains = _chains(trace, freeze=True)
     # A child that was added, unfused or fused again since is no part of the snapshot: it may be a head in training.
     if not chains or not members.issuperset(home[-1] for home in map(_home, chains) if home):
         return None
-    fusions = _substitute(trace, chains, freeze=True)
-    return MethodPlan(_compile(module, method, trace.guards, trace), fusions)
+    return _substituted(call, trace, chains, freeze=True)
 
 
-def make_idle_plan(module: nn.Module, method: str) -> MethodPlan:
-    """Runs the original, in any state."""
-    return MethodPlan(_compile(module, method, Guards()))
+IDLE = Variant(compile_method(Guards(), None, "any method"))  # asks for the original, in any state

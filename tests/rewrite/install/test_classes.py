@@ -1,6 +1,7 @@
-"""`fuse` gives a module a subclass of its class. Code that depends on the class must go on working."""
+"""`fuse` leaves each module its class, so code that depends on the class goes on working."""
 
 import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,19 @@ from torch.testing import assert_close
 
 import fusedact
 from fusedact.rewrite.capture.marks import SITE
-from tests.rewrite.compare import Block, Gated, Net, assert_same, layer, net, ops_of, torchscript, trained, twins
+from tests.rewrite.compare import (
+    TOLERANCE,
+    Block,
+    Gated,
+    Net,
+    assert_same,
+    layer,
+    net,
+    ops_of,
+    torchscript,
+    trained,
+    twins,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -44,7 +57,7 @@ class InAnotherMethod(Base):
 
 
 @pytest.mark.parametrize("cls", [ByType, ByClass, InAnotherMethod])
-def test_a_module_that_gives_super_its_own_type_keeps_its_class(x, cls):
+def test_a_module_that_gives_super_its_own_type(x, cls):
     fused, plain = twins(cls())
     assert type(fused) is cls
     assert "linear" in assert_same(fused.eval(), plain.eval(), x)
@@ -74,21 +87,48 @@ def in_a_method(self, x):
         in_a_method,
     ],
 )
-def test_a_class_that_the_forward_tests_exactly_is_kept(x, forward, freeze):
+def test_a_class_that_the_forward_tests_exactly(x, forward, freeze):
     methods = {"forward": forward, "factor": lambda self: 2 if type(self.stack) is nn.Sequential else 3}
-    model = type("Model", (Net,), methods)(stack=layer(), other=Gated()).eval()
+    model = type("Model", (Net,), methods)(stack=layer()).eval()
     expected = model(x)
     fusedact.fuse(model, freeze=freeze)
     assert_close(model(x), expected)
-    assert SITE in vars(model.other)
+    assert SITE in vars(model.stack)
 
 
-def test_explain_names_the_test_of_a_class_and_isinstance_is_none():
-    exact = net(lambda self, x: self.stack(x) if type(self.stack) is nn.Sequential else x, stack=layer())
-    row = {row.name: row for row in fusedact.explain(exact).skipped}["stack.0"]
-    assert "tested for its exact class (" in row.reason and "isinstance" in row.advice
-    loose = net(lambda self, x: self.stack(x) if isinstance(self.stack, nn.Sequential) else type(x), stack=layer())
-    assert SITE in vars(fusedact.fuse(loose).stack)
+def test_every_module_keeps_its_class_in_every_copy():
+    fused, plain = twins(nn.Sequential(Block(), Gated(), layer()))
+    for model in (fused, copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert list(map(type, model.modules())) == list(map(type, plain.modules()))
+
+
+def test_unfusing_the_last_instance_restores_the_class(x):
+    def forward(self, x):
+        return self.fc(x).relu()
+
+    first, plain = twins(net(forward, fc=nn.Linear(8, 8)))
+    second = copy.deepcopy(first)
+    fusedact.unfuse(first)
+    assert assert_same(second, plain, x) == ["linear"]
+    assert type(fusedact.unfuse(second)).forward is forward
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_diffusers_finds_the_blocks_of_a_fused_flux_by_their_class():
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"in_channels": 4, "num_layers": 2, "num_single_layers": 1, "num_attention_heads": 1}
+    sizes |= {"attention_head_dim": 8, "joint_attention_dim": 8, "pooled_projection_dim": 8}
+    models = twins(diffusers.FluxTransformer2DModel(**sizes, axes_dims_rope=(2, 2, 4)).eval())
+    inputs = torch.randn(1, 4, 4), torch.randn(1, 3, 8), torch.randn(1, 8), torch.ones(1)
+    outputs = []
+    with fusedact.record() as calls:
+        for model in models:
+            model.enable_cache(diffusers.FirstBlockCacheConfig())
+            with model.cache_context("step"):
+                outputs.append(model(*inputs, torch.zeros(4, 3), torch.zeros(3, 3)).sample)
+    assert_close(*outputs, **TOLERANCE)
+    assert "mlp" in ops_of(calls)
 
 
 @quiet
@@ -115,9 +155,9 @@ def test_quantization_aware_training_after_fuse():
 
 
 @pytest.mark.slow
-def test_torchvisions_fuse_model_works_after_unfuse():
+def test_torchvisions_fuse_model():
     fused, plain = twins(pytest.importorskip("torchvision").models.quantization.resnet18().eval())
-    fusedact.unfuse(fused).fuse_model()
+    fused.fuse_model()
     plain.fuse_model()
     assert list(map(type, fused.modules())) == list(map(type, plain.modules()))
 
@@ -198,7 +238,7 @@ def test_a_product_with_a_transposed_weight_is_fused(x, transpose):
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-def test_threads_that_make_the_first_call_together_share_one_plan(freeze):
+def test_threads_that_make_the_first_call_together_share_one_variant(freeze):
     fused, plain = twins(trained(Block()), freeze=freeze)
     image, barrier = torch.randn(2, 4, 5, 6), threading.Barrier(8)
 
@@ -210,4 +250,4 @@ def test_threads_that_make_the_first_call_together_share_one_plan(freeze):
     with fusedact.record() as calls, ThreadPoolExecutor(8) as pool:
         assert_close(list(pool.map(call, range(8))), [plain(image)] * 8)
     assert ops_of(calls) == ["conv2d"] * 16
-    assert len(vars(fused)[SITE].plans["forward"]) == 1
+    assert list(map(len, vars(fused)[SITE].variants.values())) == [1]

@@ -166,7 +166,7 @@ def test_a_wrapper_that_keeps_state_on_itself():
 
 @pytest.mark.filterwarnings("ignore:fuse found nothing")
 @pytest.mark.parametrize("state", ["attribute", "table", "code"])
-def test_a_wrapper_that_could_tell_a_copy_of_its_function_is_left_alone(state):
+def test_a_wrapper_that_could_tell_a_switch_from_its_function_is_left_alone(state):
     def inner(self, x):
         return self.fc(x).relu()
 
@@ -191,7 +191,7 @@ def test_a_wrapper_that_could_tell_a_copy_of_its_function_is_left_alone(state):
 
 @pytest.mark.filterwarnings("ignore:fuse found nothing")
 @pytest.mark.parametrize("is_a_key", [False, True])
-def test_a_wrapper_with_state_is_copied_if_it_only_calls_its_function(is_a_key):
+def test_an_outer_wrapper_may_keep_any_state(is_a_key):
     inner = logged(body)
     gains = {inner: 3.0, "x": 0.5}
 
@@ -204,7 +204,7 @@ def test_a_wrapper_with_state_is_copied_if_it_only_calls_its_function(is_a_key):
         return inner(self, *args, **kwargs) * gains.get(inner, 1.0)
 
     fused, plain = pair(functools.wraps(inner)(looks_up if is_a_key else forwards), calls=0)
-    assert assert_same(fused, plain, torch.randn(5, 8)) == ([] if is_a_key else ["linear"])
+    assert assert_same(fused, plain, torch.randn(5, 8)) == ["linear"]
     assert fused.calls == 1
 
 

@@ -67,6 +67,7 @@ def history(seed, mode, fuse):
         outputs, state, seen = [], [], {}
         attributes = {name: value for name, value in vars(model).items() if not name.startswith("_")}
         attributes |= {"schedule": model.schedule.value, "buffers": list(model.buffers())}
+        attributes |= {"rate": model.head.rate, "skip": model.head.skip}
         shape = described((x, result), outputs, seen)
         shape = shape, described((attributes, world["STATE"], world["LOG"], vars(world["CONFIG"])), state, seen)
         values = [tensor.detach().clone() for tensor in (*outputs, *state)]

@@ -94,6 +94,79 @@ def test_state_that_a_hook_leaves(x, store):
         assert_same(fused, plain, x + step)
 
 
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.skip = nn.Linear(8, 8), None
+
+    def keep(self, value):
+        self.skip = value
+
+    def forward(self, x):
+        return self.fc(x) if self.skip is None else self.fc(x) + self.skip
+
+
+def assigns(head, y):
+    head.skip = y
+
+
+def calls_its_method(head, y):
+    head.keep(y)
+
+
+def uses_setattr(head, y, name="skip"):
+    setattr(head, name, y)
+
+
+def siblings(write, by):
+    model = net(lambda self, x: F.relu(self.head(self.backbone(x))), backbone=layer(), head=Head())
+    if by == "a hook":
+        model.backbone[0].register_forward_hook(lambda module, args, y: write(model.head, y))
+    else:
+
+        def forward(self, x):
+            write(self.others[0], x)
+            return x
+
+        model.backbone = net(forward, others=[model.head])
+    return model
+
+
+@pytest.mark.parametrize("by", ["a hook", "a refused child"])
+@pytest.mark.parametrize("write", [assigns, calls_its_method, uses_setattr])
+def test_a_sibling_that_is_changed_during_the_call(x, write, by):
+    fused, plain = fusedact.fuse(siblings(write, by)), siblings(write, by)
+    plain.load_state_dict(fused.state_dict())
+    for step in range(2):
+        assert_same(fused, plain, x + step)
+
+
+def test_a_change_that_no_bytecode_shows_is_an_error_and_no_wrong_result(x):
+    model = fusedact.fuse(siblings(lambda head, y: vars(head).update(skip=y), "a hook"))
+    with pytest.raises(RuntimeError, match=r"head\.skip changed during the call of backbone.*exclude"):
+        model(x)
+
+
+def test_a_size_stays_a_size(x):
+    size = torch.Size([5, 8])
+    fused, _ = pair(lambda self, x: (self.fc(x).relu().view(self.size), self.size, (self.size,)), size=size)
+    with fusedact.record() as calls:
+        _, alone, (nested,) = fused(x)
+    assert ops_of(calls) == ["linear"]
+    assert type(alone) is type(nested) is torch.Size and alone == size
+
+
+@pytest.mark.parametrize("chains", [200, 1])
+def test_200_nested_modules(x, chains):
+    fc, model = nn.Linear(8, 8), nn.Identity()
+    for level in range(200):
+        model = nn.Sequential(fc, nn.ReLU(), model) if level < chains else nn.Sequential(model)
+    expected = model(x)
+    with fusedact.record() as calls:
+        torch.testing.assert_close(fusedact.fuse(model)(x), expected, rtol=1e-4, atol=1e-4)
+    assert ops_of(calls) == ["linear"] * chains
+
+
 def test_a_stateful_child_costs_its_parent_nothing(x):
     def log(self, x):
         self.log.append(1)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fusedact
+from fusedact.rewrite.capture.marks import SITE
 from tests.rewrite.compare import (
     BFLOAT16,
     TOLERANCE,
@@ -18,6 +19,7 @@ from tests.rewrite.compare import (
     Gated,
     assert_same,
     layer,
+    llama,
     mlp,
     net,
     on_routes,
@@ -26,6 +28,7 @@ from tests.rewrite.compare import (
     reasons,
     trained,
     twins,
+    with_lora,
 )
 from tests.support.harness import ROOT
 
@@ -90,12 +93,6 @@ def test_gradient_penalty():
 GATED_WITH_LORA = ["linear", "linear", "gated_activation", "linear"]  # each adapter's second layer, with its sum
 
 
-def with_lora(model, targets):
-    peft = pytest.importorskip("peft")
-    torch.manual_seed(3)
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
-
-
 @pytest.mark.slow
 def test_lora_before_fuse():
     fused, plain = twins(with_lora(nn.Sequential(Gated(), mlp(), layer()), ["gate", "up", "down", "1.0"]))
@@ -113,6 +110,44 @@ def test_lora_after_fuse_and_merged_again():
     with fused.disable_adapter():
         assert_close(fused(x), before, **TOLERANCE)
     assert assert_same(fused.merge_and_unload(), plain.merge_and_unload(), x) == ["gated_mlp", "mlp"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
+def test_a_llama_fuses_the_same_whether_adapters_come_before_or_after(targets):
+    before, after = fusedact.fuse(with_lora(llama(), targets)), with_lora(fusedact.fuse(llama()), targets)
+    plain, tokens = with_lora(llama(), targets), torch.randint(16, (2, 6))
+    ops = assert_same(before, plain, tokens)
+    assert assert_same(after, plain, tokens) == ops
+    assert ops.count("linear") == (14 if targets == "all-linear" else 4)
+
+
+@pytest.mark.slow
+def test_ten_strengths_of_an_adapter(x):
+    fused, plain = twins(with_lora(nn.Sequential(Gated(), layer()), ["gate", "up", "down", "1.0"]))
+    for step in range(1, 11):
+        for module in (*fused.modules(), *plain.modules()):
+            if hasattr(module, "set_scale"):
+                module.set_scale("default", step / 10)
+        assert assert_same(fused, plain, x) == [*GATED_WITH_LORA, "linear"]
+    counts = [
+        len(each) for module in fused.modules() if SITE in vars(module) for each in vars(module)[SITE].variants.values()
+    ]
+    assert max(counts) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*no longer fused", "ignore::FutureWarning")
+def test_a_feature_hook_on_a_checkpointed_llama():
+    tokens, features, gradients = torch.randint(16, (2, 6)), [], []
+    with fusedact.record() as calls:
+        for model in twins(llama()):
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            with model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, args, y: features.append(y)):
+                loss = model(tokens, labels=tokens).loss
+            gradients.append(torch.autograd.grad(loss + features[-1].square().mean(), list(model.parameters())))
+    assert_close(*gradients, **TOLERANCE)
+    assert "gated_mlp" in ops_of(calls)
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import fusedact
-from tests.rewrite.compare import TOLERANCE, Gated, layer, mlp, ops_of, resnet, twins
+from tests.rewrite.compare import TOLERANCE, Gated, layer, llama, mlp, ops_of, resnet, twins, with_lora
+from tests.support.harness import ROOT
 
 WORLD = 2
 
@@ -77,6 +77,35 @@ def fully_sharded(mesh):
         check_training(fusedact.unfuse(model), plain, [])
 
 
+def fine_tuned_by_accelerate(mesh):
+    """Its default policy takes the class of the first decoder layer, and shards that class's instances."""
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from accelerate.utils.fsdp_utils import fsdp2_prepare_model
+    from torch.distributed.fsdp import FSDPModule
+
+    # On a CPU, `prepare` would choose DDP whatever the plugin says. So this calls what it calls on a GPU.
+    accelerator, outcomes = Accelerator(cpu=True), []
+    batches = torch.randint(16, (3, WORLD, 2, 6))[:, dist.get_rank()]
+    for is_fused in (False, True):
+        model = with_lora(llama(layers=3), ["gate_proj", "down_proj"], layers_to_transform=[1])
+        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+        )
+        model = fsdp2_prepare_model(accelerator, fusedact.fuse(model) if is_fused else model)
+        optimizer, losses = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1.0), []
+        with fusedact.record() as calls:
+            for batch in batches:
+                losses.append(model(batch, labels=batch).loss)
+                losses[-1].backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert ({"gated_mlp", "gated_activation"} <= set(ops_of(calls))) == is_fused
+        outcomes.append(([name for name, each in model.named_modules() if isinstance(each, FSDPModule)], losses))
+    (expected_names, expected_losses), (names, losses) = outcomes
+    assert names == expected_names and sum(name[-1:].isdigit() for name in names) == 3
+    assert_close(losses, expected_losses, **TOLERANCE)
+
+
 def tensor_parallel(mesh):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -98,12 +127,17 @@ def tensor_parallel(mesh):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or not dist.is_available(), reason="needs gloo and an interface named lo")
-@pytest.mark.parametrize("scenario", ["data_parallel", "batch_norm_in_triton", "fully_sharded", "tensor_parallel"])
+@pytest.mark.parametrize(
+    "scenario",
+    ["data_parallel", "batch_norm_in_triton", "fully_sharded", "fine_tuned_by_accelerate", "tensor_parallel"],
+)
 def test_two_processes(scenario, tmp_path):
-    command = [sys.executable, "-m", "tests.rewrite.test_distributed", scenario, str(tmp_path / "store")]
+    if scenario == "fine_tuned_by_accelerate":
+        pytest.importorskip("peft")
+    command = [sys.executable, "-m", "tests.rewrite.install.test_distributed", scenario, str(tmp_path / "store")]
     options = {
         "env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-        "cwd": Path(__file__).parents[2],
+        "cwd": ROOT,
     }
     ranks = [subprocess.Popen([*command, str(rank)], **options) for rank in range(WORLD)]
     try:

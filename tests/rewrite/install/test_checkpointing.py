@@ -1,5 +1,6 @@
 """A checkpoint repeats no more matmuls with fusion than without, in the ordinary and in the selective kind."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -112,6 +113,23 @@ def test_a_step_has_eagers_flops(region, kind):
         assert calls and all((call.route == "library") == (call.op == "gated_activation") for call in calls)
     else:
         assert {call.route for call in calls} == {"library"}
+
+
+@pytest.mark.filterwarnings("ignore:.*no longer fused")
+@pytest.mark.parametrize("hooked", ["forward", "backward"])
+@pytest.mark.parametrize("layer_name", ["region.0.block.1", "region.1.block.act", "region.1.block"])
+def test_a_hook_that_comes_or_goes_before_backward(hooked, layer_name):
+    x, gradients = torch.randn(4, 8, requires_grad=True), []
+    with fusedact.record() as calls:
+        for model in twins(checkpointed(REGIONS["two blocks"](), use_reentrant=False)):
+            hook = partial(model.get_submodule(layer_name).register_forward_hook, lambda *_: None)
+            with hook() if hooked == "forward" else contextlib.nullcontext():
+                loss = model(x).square().sum()
+            with hook() if hooked == "backward" else contextlib.nullcontext():
+                loss = loss + model(x).sum()
+                gradients.append(torch.autograd.grad(loss, [x, *model.parameters()]))
+    assert_close(*gradients, **TOLERANCE)
+    assert calls
 
 
 def test_each_half_of_a_block_agrees_with_its_fake():

@@ -1,9 +1,11 @@
 """A fused model is the same model: its state, hooks and copies behave as before."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -79,6 +81,57 @@ def test_copies_are_fused_and_use_their_own_weights(image, duplicate):
     nn.init.zeros_(fused.conv1.weight)
     assert len(assert_same(second, plain, image)) == 2
     assert type(fusedact.unfuse(second)) is Block
+
+
+def test_a_shallow_copy_uses_its_own_attributes(x):
+    fused, plain = twins(net(lambda self, x: self.fc(x).relu() * self.gain, fc=nn.Linear(8, 8), gain=2))
+    fused(x)
+    second = copy.copy(fused)
+    second.gain = plain.gain = 3
+    assert assert_same(second, plain, x) == ["linear"]
+
+
+def test_a_bound_forward_keeps_its_model(x):
+    plain = mlp()
+    forward = fusedact.fuse(copy.deepcopy(plain)).forward
+    assert_close(forward(x), plain(x))
+
+
+def checks_its_input(self, x):
+    if x.size(0) > 99:
+        raise ValueError("too many rows")
+    return self.fc(self.refused(x)).relu()
+
+
+def refused(self, x):
+    self.calls = 1
+    return self.inner(x)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_deleted_model_is_freed_without_the_collector(freeze):
+    model = net(checks_its_input, fc=nn.Linear(8, 8), refused=net(refused, inner=nn.Sequential(mlp(), Gated()))).eval()
+    x = torch.randn(5, 8)
+    references = list(map(weakref.ref, [x, *model.modules(), *model.parameters()]))
+    gc.disable()
+    try:
+        with torch.no_grad(), fusedact.record() as calls:
+            fusedact.fuse(model, freeze=freeze)(x)
+        assert calls
+        del model, x, calls
+        assert [reference() for reference in references] == [None] * len(references)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy])
+def test_a_child_that_is_added_later_is_fused_unless_it_is_excluded(x, duplicate):
+    model = nn.Sequential(layer(), net(refused, inner=nn.Identity()), net(refused, inner=nn.Identity()))
+    plain, fused = copy.deepcopy(model), duplicate(fusedact.fuse(model, exclude=["2"]))
+    for index in (1, 2):
+        plain[index].inner = mlp()
+        fused[index].inner = copy.deepcopy(plain[index].inner)
+    assert assert_same(fused, plain, x) == ["linear", "mlp"]
 
 
 def test_other_instances_are_untouched(image):

@@ -146,6 +146,8 @@ def test_code_that_is_reloaded_runs(change):
     assert assert_alike(fused, plain) == ["linear"] * 3
     for world in (fused, plain):
         exec(change, world)
+    assert_alike(fused, plain)
+    fusedact.fuse(fused["model"])
     assert "linear" in assert_alike(fused, plain)
 
 
