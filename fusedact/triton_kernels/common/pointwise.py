@@ -21,11 +21,18 @@ _MOST_SAMPLES = 2**16 - 1  # a grid's second axis is no longer
 _FEWEST_ROWS = 4  # in a sample that has tiles of its own
 
 
-class Step(NamedTuple):
+class SampleStride(NamedTuple):
     """From one sample to the next, in one tensor."""
 
     stride: int
     unit: tl.constexpr  # divides it
+
+
+class Terms(NamedTuple):
+    """The tensors, laid end to end, whose sum is the first input."""
+
+    number: int
+    stride: int
 
 
 @jit
@@ -48,7 +55,7 @@ def pointwise_kernel(
 ) -> None:
     """With `steps`, a program walks down that many tiles, and adds up what it has to sum before it reduces once.
 
-    `samples` is empty, or has the Steps of the first four arguments. The grid's second axis then counts the samples.
+    `samples` is empty, or has the first four arguments' SampleStrides. Grid axis 1 then counts the samples.
     """
     if len(samples) > 0:
         sample = tl.program_id(1).to(INDEX)
@@ -81,11 +88,11 @@ def pointwise_kernel(
 
 
 @jit
-def _at_sample(ptrs: tl.tuple, steps: tl.tuple, sample: tl.tensor) -> tl.tuple:
+def _at_sample(ptrs: tl.tuple, strides: tl.tuple, sample: tl.tensor) -> tl.tuple:
     moved: tl.tuple = ()
     for i in tl.static_range(len(ptrs)):
         if isinstance(ptrs[i], tl.tensor) and ptrs[i].dtype.is_ptr():
-            moved = moved + (ptrs[i] + sample * multiple(steps[i].stride, steps[i].unit),)
+            moved = moved + (ptrs[i] + sample * multiple(strides[i].stride, strides[i].unit),)
         else:
             moved = moved + (ptrs[i],)
     return moved
@@ -96,8 +103,8 @@ def _products(inputs: tl.tuple, views: tl.tuple, terms: tl.tuple, tile: Tile, N_
     shape: tl.constexpr = (tile.rows.shape[0], tile.cols.shape[0])
     value = tl.broadcast_to(load(inputs[0], views[0], tile), shape)
     if len(terms) > 0:
-        for term in tl.range(1, terms[0], loop_unroll_factor=4):
-            value += load(inputs[0] + tl.cast(term, tl.int64) * multiple(terms[1], N_UNIT), views[0], tile)
+        for term in tl.range(1, terms.number, loop_unroll_factor=4):
+            value += load(inputs[0] + tl.cast(term, tl.int64) * multiple(terms.stride, N_UNIT), views[0], tile)
     if len(inputs) == 1:
         products: tl.tuple = (value,)
     else:
@@ -127,8 +134,8 @@ def plan_pointwise(inputs: Sequence[Layout], epilogue: EpilogueGraph, terms: int
         (math.prod(blocks), samples),
         binding.program,
         tuple(view_of(layout, row_dims, col_dims) for layout in inputs),
-        (terms, output.numel) if terms > 1 else (),
-        tuple(_steps(each, sample_dims[-1] - len(order)) for each in tensors) if sample_dims else (),
+        Terms(terms, output.numel) if terms > 1 else (),
+        tuple(_sample_strides(each, sample_dims[-1] - len(order)) for each in tensors) if sample_dims else (),
         M,
         N,
         steps,
@@ -158,5 +165,7 @@ def _sample_dims(layouts: Sequence[Layout], row_dims: Sequence[int], col_dims: S
     return outer if any(x.axes(outer) and _varies_by_column_only(x, inner, col_dims) for x in layouts) else []
 
 
-def _steps(layouts: Sequence[Layout], dim: int) -> tuple[Step, ...]:
-    return tuple(Step(layout.strides[dim], tl.constexpr(layout.vector(layout.strides[dim]))) for layout in layouts)
+def _sample_strides(layouts: Sequence[Layout], dim: int) -> tuple[SampleStride, ...]:
+    return tuple(
+        SampleStride(layout.strides[dim], tl.constexpr(layout.vector(layout.strides[dim]))) for layout in layouts
+    )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -31,7 +31,8 @@ from fusedact.triton_kernels.matmul.plan import plan_matmul
 from fusedact.triton_kernels.matmul.tiled import pick_tile
 
 
-class Filter(NamedTuple):
+@dataclass(frozen=True)
+class Filter:
     """Known at compile time, which turns the divisions that find a patch's taps into multiplications."""
 
     in_channels: int  # of one group
@@ -53,7 +54,8 @@ def convolution_kernel(
     out_height: tl.tensor,
     out_width: tl.tensor,
     FILTER: tl.constexpr,
-    WINDOW: tl.constexpr,
+    VERTICAL: tl.constexpr,
+    HORIZONTAL: tl.constexpr,
     CHANNELS_FASTEST: tl.constexpr,
     PIXEL_AXIS: tl.constexpr,
     BLOCK_P: tl.constexpr,
@@ -63,9 +65,9 @@ def convolution_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """A tile is pixels by channels, or with PIXEL_AXIS 1, channels by pixels: its rows are contiguous either way."""
-    C: tl.constexpr = FILTER[0]
-    OUT_C: tl.constexpr = FILTER[1]
-    TAPS: tl.constexpr = FILTER[2] * FILTER[3]
+    C: tl.constexpr = FILTER.in_channels
+    OUT_C: tl.constexpr = FILTER.out_channels
+    TAPS: tl.constexpr = FILTER.height * FILTER.width
     group, pid_p, pid_c = pick_tile(tl.program_id(0).to(INDEX), tl.cdiv(pixels, BLOCK_P), tl.cdiv(OUT_C, BLOCK_C))
     offs_p = pid_p * BLOCK_P + tl.arange(0, BLOCK_P)
     offs_c = pid_c * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -73,9 +75,10 @@ def convolution_kernel(
     offs_c += group * OUT_C
 
     n = along(offs_p // out_width // out_height, PIXEL_AXIS)
-    top = along(offs_p // out_width % out_height * WINDOW[0][0] - WINDOW[1][0], PIXEL_AXIS)
-    left = along(offs_p % out_width * WINDOW[0][1] - WINDOW[1][1], PIXEL_AXIS)
-    w_ptr = inputs[1] + along(offsets(offs_c, weight_view.rows, weight_view.row_unit), 1 - PIXEL_AXIS)
+    top = along(offs_p // out_width % out_height * VERTICAL.stride - VERTICAL.padding, PIXEL_AXIS)
+    left = along(offs_p % out_width * HORIZONTAL.stride - HORIZONTAL.padding, PIXEL_AXIS)
+    x_ptr, w_ptr = inputs
+    w_ptr += along(offsets(offs_c, weight_view.rows, weight_view.row_unit), 1 - PIXEL_AXIS)
     if PIXEL_AXIS == 0:
         acc = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     else:
@@ -88,10 +91,10 @@ def convolution_kernel(
             tap, channel = offs_k // C, offs_k % C
         else:
             tap, channel = remainder(offs_k, TAPS), offs_k // TAPS
-        row = top + along(tap // FILTER[3] * WINDOW[2][0], 1 - PIXEL_AXIS)
-        col = left + along(tap % FILTER[3] * WINDOW[2][1], 1 - PIXEL_AXIS)
+        row = top + along(tap // FILTER.width * VERTICAL.dilation, 1 - PIXEL_AXIS)
+        col = left + along(tap % FILTER.width * HORIZONTAL.dilation, 1 - PIXEL_AXIS)
         mask = along(mask_p, PIXEL_AXIS) & along(mask_k, 1 - PIXEL_AXIS)
-        x = gather(inputs[0], image, n, along(group * C + channel, 1 - PIXEL_AXIS), row, col, mask)
+        x = gather(x_ptr, image, n, along(group * C + channel, 1 - PIXEL_AXIS), row, col, mask)
         w_offsets = along(offsets(offs_k, weight_view.cols, weight_view.col_unit), PIXEL_AXIS)
         w = tl.load(w_ptr + w_offsets, along(mask_c, 1 - PIXEL_AXIS) & along(mask_k, PIXEL_AXIS), 0.0)
         if PIXEL_AXIS == 0:
@@ -164,8 +167,9 @@ def plan_convolution(
         view_of(weight, [0], [2, 3, 1] if channels_fastest else [1, 2, 3]),
         pixels,
         *output.shape[-2:],
-        FILTER=tuple(filter),
-        WINDOW=tuple(window.planar),
+        FILTER=filter,
+        VERTICAL=window.vertical,
+        HORIZONTAL=window.horizontal,
         CHANNELS_FASTEST=channels_fastest,
         PIXEL_AXIS=0 if channels_last else 1,
         BLOCK_P=block_p,

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -38,6 +39,13 @@ from fusedact.triton_kernels.convolution.window import (
 REPACK_FROM = 2**20
 
 
+class FilterStrides(NamedTuple):
+    channel: int
+    row: int
+    col: int
+    unit: tl.constexpr  # divides the last two
+
+
 @jit
 def depthwise_kernel(
     inputs: tl.tuple,
@@ -46,7 +54,7 @@ def depthwise_kernel(
     sums: tl.tuple,
     program: Program,
     image: Image,
-    weight_strides: tl.tuple,
+    w_strides: FilterStrides,
     shape: tl.tuple,
     UNIT: tl.constexpr,
     FILTER_H: tl.constexpr,
@@ -64,6 +72,7 @@ def depthwise_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """A tile's columns are the contiguous axis, channels or width. Its rows are the batch, strips and the other."""
+    x_ptr, w_ptr = inputs
     batch, channels, height, width = shape
     strips = tl.cdiv(height, len(TERMS))
     if CHANNELS_LAST:
@@ -93,17 +102,17 @@ def depthwise_kernel(
         source = channel
         if FAN_IN > 1:
             source = channel * FAN_IN + step // FILTER_W
-        source_col = col * COLUMNS[0] + tap * COLUMNS[1] + COLUMNS[2]
-        mask = mask_m[:, None] & mask_n[None, :] & (source_col % COLUMNS[3] == 0)
-        w_ptr = inputs[1] + source * weight_strides[0] + tap * multiple(weight_strides[2], weight_strides[3])
+        source_col = col * COLUMNS.stride + tap * COLUMNS.dilation + COLUMNS.start
+        mask = mask_m[:, None] & mask_n[None, :] & (source_col % COLUMNS.spacing == 0)
+        column_ptr = w_ptr + source * w_strides.channel + tap * multiple(w_strides.col, w_strides.unit)
         weights: tl.tuple = ()
         pixels: tl.tuple = ()
         for i in tl.static_range(FILTER_H):
-            weight = tl.load(w_ptr + i * multiple(weight_strides[1], weight_strides[3]), channel_mask)
+            weight = tl.load(column_ptr + i * multiple(w_strides.row, w_strides.unit), channel_mask)
             weights = weights + (weight.to(tl.float32),)
         for i in tl.static_range(len(ROWS)):
             row = strip[:, None] * ADVANCE + ROWS[i]
-            pixel = gather(inputs[0], image, n[:, None], source // FAN_OUT, row, source_col // COLUMNS[3], mask)
+            pixel = gather(x_ptr, image, n[:, None], source // FAN_OUT, row, source_col // COLUMNS.spacing, mask)
             pixels = pixels + (pixel.to(tl.float32),)
         updated: tl.tuple = ()
         for i in tl.static_range(len(TERMS)):
@@ -174,13 +183,14 @@ def _plan(input: Layout, filters: Layout, window: Window, stencil: Stencil, epil
     rows = sorted({row for terms in stencil.terms for row in terms if row is not None})
     dims = window.dims(epilogue.output)
     col_dim = dims.channel if channels_last else dims.spatial[-1]
+    stride_c, _, stride_h, stride_w = weight.strides
     binding = Binding(epilogue, [dim for dim in range(len(epilogue.output.shape)) if dim != col_dim], [col_dim])
     launch = Launch(
         depthwise_kernel,
         (cdiv(M, block_m) * cdiv(N, block_n),),
         binding.program,
         image_of(input),
-        (weight.strides[0], *weight.strides[2:], tl.constexpr(weight.vector(*weight.strides[2:]))),
+        FilterStrides(stride_c, stride_h, stride_w, tl.constexpr(weight.vector(stride_h, stride_w))),
         output.shape,
         UNIT=math.gcd(N, 8),
         FILTER_H=weight.shape[2],

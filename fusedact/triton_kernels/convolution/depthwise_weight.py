@@ -32,8 +32,10 @@ def depthwise_weight_kernel(
     channels: tl.tensor,
     steps: tl.tensor,
     UNIT: tl.constexpr,
-    FILTER: tl.constexpr,
-    WINDOW: tl.constexpr,
+    FILTER_H: tl.constexpr,
+    FILTER_W: tl.constexpr,
+    VERTICAL: tl.constexpr,
+    HORIZONTAL: tl.constexpr,
     MULTIPLIER: tl.constexpr,
     TAPS: tl.constexpr,
     PIXEL_AXIS: tl.constexpr,
@@ -42,7 +44,7 @@ def depthwise_weight_kernel(
     INDEX: tl.constexpr,
 ) -> None:
     """A program sums `steps` blocks of pixels, for a block of channels and TAPS of the filter's taps."""
-    AREA: tl.constexpr = FILTER[0] * FILTER[1]
+    AREA: tl.constexpr = FILTER_H * FILTER_W
     pid, tap_groups, channel_blocks = tl.program_id(0).to(INDEX), tl.cdiv(AREA, TAPS), tl.cdiv(channels, BLOCK_C)
     first_tap, chunk = pid % tap_groups * TAPS, pid // tap_groups // channel_blocks
     offs_c = pid // tap_groups % channel_blocks * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -60,8 +62,8 @@ def depthwise_weight_kernel(
         dz = gather(dz_ptr, dz_image, n, channel, row, col, mask).to(tl.float32)
         updated: tl.tuple = ()
         for i in tl.static_range(TAPS):
-            x_row = row * WINDOW[0][0] + (first_tap + i) // FILTER[1] * WINDOW[2][0] - WINDOW[1][0]
-            x_col = col * WINDOW[0][1] + (first_tap + i) % FILTER[1] * WINDOW[2][1] - WINDOW[1][1]
+            x_row = row * VERTICAL.stride + (first_tap + i) // FILTER_W * VERTICAL.dilation - VERTICAL.padding
+            x_col = col * HORIZONTAL.stride + (first_tap + i) % FILTER_W * HORIZONTAL.dilation - HORIZONTAL.padding
             x = gather(x_ptr, x_image, n, channel // MULTIPLIER, x_row, x_col, mask)
             updated = updated + (accs[i] + dz * x.to(tl.float32),)
         accs = updated
@@ -102,8 +104,10 @@ def plan_weight_gradient(
         channels,
         min(steps, cdiv(pixels, block_p)),
         UNIT=math.gcd(channels, 8),
-        FILTER=(height, width),
-        WINDOW=tuple(window.planar),
+        FILTER_H=height,
+        FILTER_W=width,
+        VERTICAL=window.vertical,
+        HORIZONTAL=window.horizontal,
         MULTIPLIER=multiplier,
         TAPS=cdiv(height * width, tap_groups),
         PIXEL_AXIS=0 if channels_last else 1,

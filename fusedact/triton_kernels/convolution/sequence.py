@@ -29,7 +29,7 @@ MOST_TAPS, MOST_VECTORS = 32, 10  # that fit in a thread's registers
 
 
 @dataclass(frozen=True)
-class Reach:
+class TapOffsets:
     """What one vector of the output reads."""
 
     phases: int  # the elements of a vector
@@ -37,18 +37,19 @@ class Reach:
     terms: tuple[tuple[int, ...], ...]  # [tap][phase of the output]: which of the loaded phases it multiplies
 
 
-def pick_reach(input: Layout, weight: Layout, window: Window, stencil: Stencil, output: Layout) -> Reach | None:
+def pick_reach(input: Layout, weight: Layout, window: Window, stencil: Stencil, output: Layout) -> TapOffsets | None:
     """Where these kernels apply. For the input's gradient, `input` is dz."""
-    (stride, dilation, start, gaps), taps, phases = stencil.columns, weight.shape[-1], input.vector()
+    columns, taps, phases = stencil.columns, weight.shape[-1], input.vector()
     contiguous = all(layout.strides[-1] == 1 and layout.shape[-1] > 1 for layout in (input, output))
-    if len(window.stride) > 1 or not contiguous or stride * gaps * stencil.fan_in * stencil.fan_out > 1:
+    one_to_one = columns.stride == columns.spacing == stencil.fan_in == stencil.fan_out == 1
+    if len(window.stride) > 1 or not contiguous or not one_to_one:
         return None
-    reads = [[start + tap * dilation + phase for phase in range(phases)] for tap in range(taps)]
+    reads = [[columns.start + tap * columns.dilation + phase for phase in range(phases)] for tap in range(taps)]
     vectors = sorted({position // phases for row in reads for position in row})
     if taps > MOST_TAPS or len(vectors) > MOST_VECTORS:
         return None
     terms = tuple(tuple(vectors.index(each // phases) * phases + each % phases for each in row) for row in reads)
-    return Reach(phases, tuple(vector * phases for vector in vectors), terms)
+    return TapOffsets(phases, tuple(vector * phases for vector in vectors), terms)
 
 
 @jit
@@ -85,20 +86,20 @@ def _join(phases: tl.tuple) -> tl.tensor:
 
 
 @jit
-def _load_reach(
+def _load_windows(
     ptr: tl.tensor,
     view: View,
     rows: tl.tensor,
     row_mask: tl.tensor,
     cols: tl.tensor,
     length: tl.tensor,
-    REACH: tl.constexpr,
+    OFFSETS: tl.constexpr,
 ) -> tl.tuple:
     loaded: tl.tuple = ()
-    for i in tl.static_range(len(REACH.shifts)):
-        shifted = cols + REACH.shifts[i]
+    for i in tl.static_range(len(OFFSETS.shifts)):
+        shifted = cols + OFFSETS.shifts[i]
         mask = row_mask[:, None] & ((shifted >= 0) & (shifted < length))[None, :]
-        loaded = loaded + _load_phases(ptr, view, rows, shifted, mask, REACH.phases)
+        loaded = loaded + _load_phases(ptr, view, rows, shifted, mask, OFFSETS.phases)
     return loaded
 
 
@@ -110,35 +111,38 @@ def sequence_kernel(
     sums: tl.tuple,
     program: Program,
     x_view: View,
-    weight_strides: tl.tuple,
+    stride_channel: tl.tensor,
+    stride_tap: tl.tensor,
     shape: tl.tuple,
     x_length: tl.tensor,
-    UNITS: tl.constexpr,
-    REACH: tl.constexpr,
+    UNIT: tl.constexpr,
+    X_UNIT: tl.constexpr,
+    OFFSETS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """`shape` is the output's. UNITS divide the output's length and the input's."""
+    """`shape` is the output's. UNIT divides the output's length, and X_UNIT the input's."""
+    x_ptr, w_ptr = inputs
     batch, channels, length = shape
     pid, tiles_n = tl.program_id(0).to(INDEX), tl.cdiv(length, BLOCK_N)
     pid_m, channel, pid_n = pid // tiles_n // channels, pid // tiles_n % channels, pid % tiles_n
     offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
     offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     rows, mask_m = offs_m * channels + channel, offs_m < batch
-    x = _load_reach(inputs[0], x_view, rows, mask_m, offs_n, multiple(x_length, UNITS[1]), REACH)
+    x = _load_windows(x_ptr, x_view, rows, mask_m, offs_n, multiple(x_length, X_UNIT), OFFSETS)
 
-    PHASES: tl.constexpr = REACH.phases
+    PHASES: tl.constexpr = OFFSETS.phases
     accs: tl.tuple = ()
     for _ in tl.static_range(PHASES):
         accs = accs + (tl.zeros(x[0].shape, tl.float32),)
-    for tap in tl.static_range(len(REACH.terms)):
-        weight = tl.load(inputs[1] + channel * weight_strides[0] + tap * weight_strides[1]).to(tl.float32)
+    for tap in tl.static_range(len(OFFSETS.terms)):
+        weight = tl.load(w_ptr + channel * stride_channel + tap * stride_tap).to(tl.float32)
         updated: tl.tuple = ()
         for phase in tl.static_range(PHASES):
-            updated = updated + (accs[phase] + x[REACH.terms[tap][phase]] * weight,)
+            updated = updated + (accs[phase] + x[OFFSETS.terms[tap][phase]] * weight,)
         accs = updated
-    tile = Tile(rows, offs_n, mask_m, offs_n < multiple(length, UNITS[0]), pid_m, pid_n, ())
+    tile = Tile(rows, offs_n, mask_m, offs_n < multiple(length, UNIT), pid_m, pid_n, ())
     finish((_join(accs),), tile, outputs, operands, sums, program)
 
 
@@ -151,16 +155,17 @@ def sequence_weight_kernel(
     x_view: View,
     shape: tl.tuple,
     x_length: tl.tensor,
-    UNITS: tl.constexpr,
-    REACH: tl.constexpr,
+    UNIT: tl.constexpr,
+    X_UNIT: tl.constexpr,
+    OFFSETS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """`shape` is dz's. Grid axis 0 is the channel, and axis 1 shares out that channel's tiles."""
     batch, channels, length = shape
-    TAPS: tl.constexpr = len(REACH.terms)
-    PHASES: tl.constexpr = REACH.phases
+    TAPS: tl.constexpr = len(OFFSETS.terms)
+    PHASES: tl.constexpr = OFFSETS.phases
     channel, tiles_n = tl.program_id(0).to(INDEX), tl.cdiv(length, BLOCK_N)
     accs: tl.tuple = ()
     for _ in tl.static_range(TAPS):
@@ -170,15 +175,15 @@ def sequence_weight_kernel(
         first_n = (tile % tiles_n).to(INDEX) * BLOCK_N
         offs_n, starts = first_n + tl.arange(0, BLOCK_N), first_n + tl.arange(0, BLOCK_N // PHASES)[None, :] * PHASES
         rows, mask_m = offs_m * channels + channel, offs_m < batch
-        mask = mask_m[:, None] & (offs_n < multiple(length, UNITS[0]))[None, :]
+        mask = mask_m[:, None] & (offs_n < multiple(length, UNIT))[None, :]
         dz = _load_phases(dz_ptr, dz_view, rows, offs_n, mask, PHASES)
-        x = _load_reach(x_ptr, x_view, rows, mask_m, offs_n, multiple(x_length, UNITS[1]), REACH)
+        x = _load_windows(x_ptr, x_view, rows, mask_m, offs_n, multiple(x_length, X_UNIT), OFFSETS)
         updated: tl.tuple = ()
         for tap in tl.static_range(TAPS):
             acc = accs[tap]
             for phase in tl.static_range(PHASES):
                 # A masked element of dz would turn an infinite input into NaN.
-                acc = tl.where(starts + phase < length, acc + dz[phase] * x[REACH.terms[tap][phase]], acc)
+                acc = tl.where(starts + phase < length, acc + dz[phase] * x[OFFSETS.terms[tap][phase]], acc)
             updated = updated + (acc,)
         accs = updated
 
@@ -191,7 +196,7 @@ def _sequences(window: Window, *layouts: Layout) -> list[Layout]:
     return [window.images(layout).permute(0, 1, 3) for layout in layouts]
 
 
-def plan_sequence(input: Layout, weight: Layout, window: Window, reach: Reach, epilogue: EpilogueGraph) -> Kernel:
+def plan_sequence(input: Layout, weight: Layout, window: Window, reach: TapOffsets, epilogue: EpilogueGraph) -> Kernel:
     dims = window.dims(epilogue.output)
     input, output = _sequences(window, input, epilogue.output)
     batch, channels, length = output.shape
@@ -202,11 +207,13 @@ def plan_sequence(input: Layout, weight: Layout, window: Window, reach: Reach, e
         (cdiv(batch, block_m) * channels * cdiv(length, block_n),),
         binding.program,
         view_of(input, [0, 1], [2]),
-        (weight.strides[0], weight.strides[-1]),
+        weight.strides[0],
+        weight.strides[-1],
         output.shape,
         input.shape[-1],
-        UNITS=(input.vector(length), input.vector(input.shape[-1])),
-        REACH=reach,
+        UNIT=input.vector(length),
+        X_UNIT=input.vector(input.shape[-1]),
+        OFFSETS=reach,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         INDEX=offset_type(epilogue, input, weight),
@@ -217,7 +224,7 @@ def plan_sequence(input: Layout, weight: Layout, window: Window, reach: Reach, e
 
 
 def plan_sequence_weight(
-    dz: Layout, input: Layout, window: Window, reach: Reach, d_weight: Layout
+    dz: Layout, input: Layout, window: Window, reach: TapOffsets, d_weight: Layout
 ) -> Callable[[Tensor, Tensor], Tensor]:
     dz, input = _sequences(window, dz, input)
     batch, channels, length = dz.shape
@@ -233,8 +240,9 @@ def plan_sequence_weight(
         view_of(input, [0, 1], [2]),
         dz.shape,
         input.shape[-1],
-        UNITS=(input.vector(length), input.vector(input.shape[-1])),
-        REACH=reach,
+        UNIT=input.vector(length),
+        X_UNIT=input.vector(input.shape[-1]),
+        OFFSETS=reach,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         INDEX=index_type(dz.span, input.span, partials.numel),

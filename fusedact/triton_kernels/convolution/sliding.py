@@ -22,7 +22,15 @@ from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.sums import plan_total
 from fusedact.triton_kernels.common.tile import Tile, View, column_slice, multiple, pointers, remainder, view_of
 from fusedact.triton_kernels.common.tiling import PROGRAMS, Slide, chunk_strips, sliding_tile
-from fusedact.triton_kernels.convolution.window import Image, Stencil, Window, gather, image_of, is_channels_last
+from fusedact.triton_kernels.convolution.window import (
+    Columns,
+    Image,
+    Stencil,
+    Window,
+    gather,
+    image_of,
+    is_channels_last,
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Schedule:
     lag: int  # the steps before its own that add to a strip
     top: int  # the step that loads the image's first row
     taps: tuple[tuple[int, ...], ...]  # [loaded row][unfinished output row]: the filter row that joins them, or -1
-    columns: tuple[int, int, int, int]
+    columns: Columns
 
     @staticmethod
     def of(stencil: Stencil) -> Schedule:
@@ -65,12 +73,13 @@ def _load_rows(
     n, channel, x, mask = place
     pixels: tl.tuple = ()
     ADVANCE: tl.constexpr = SCHEDULE.advance
+    COLUMNS: tl.constexpr = SCHEDULE.columns
     for i in tl.static_range(ADVANCE):
         row = SCHEDULE.first + step * ADVANCE + i
         for tap in tl.static_range(FILTER_W):
-            col = x * SCHEDULE.columns[0] + tap * SCHEDULE.columns[1] + SCHEDULE.columns[2]
-            reads = mask & (col % SCHEDULE.columns[3] == 0) & wanted
-            pixels = pixels + (gather(ptr, image, n, channel, row, col // SCHEDULE.columns[3], reads),)
+            col = x * COLUMNS.stride + tap * COLUMNS.dilation + COLUMNS.start
+            reads = mask & (col % COLUMNS.spacing == 0) & wanted
+            pixels = pixels + (gather(ptr, image, n, channel, row, col // COLUMNS.spacing, reads),)
     return pixels
 
 
@@ -119,6 +128,7 @@ def sliding_kernel(
     STRIP: tl.constexpr = SCHEDULE.strip
     LAG: tl.constexpr = SCHEDULE.lag
     pid = tl.program_id(0).to(INDEX)
+    x_ptr, w_ptr = inputs
     pid_m, pid_n = pid // tl.cdiv(channels, BLOCK_N), pid % tl.cdiv(channels, BLOCK_N)
     offs_m = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
     offs_n = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -126,8 +136,8 @@ def sliding_kernel(
     mask_m, mask_n = n < batch, offs_n < multiple(channels, UNIT)
     place = n[:, None], offs_n[None, :], x[:, None], mask_m[:, None] & mask_n[None, :]
     start, first, end = _steps(tl.program_id(1).to(INDEX), strips, height, SCHEDULE)
-    pixels = _load_rows(inputs[0], image, place, start, start < end, SCHEDULE, FILTER_W)
-    weights = _load_filters(inputs[1], weight_view, offs_n, mask_n, FILTER_H * FILTER_W)
+    pixels = _load_rows(x_ptr, image, place, start, start < end, SCHEDULE, FILTER_W)
+    weights = _load_filters(w_ptr, weight_view, offs_n, mask_n, FILTER_H * FILTER_W)
     if SAME_OPERANDS:
         values = read(operands, program, Tile(offs_m, offs_n, mask_m, mask_n, pid_m, pid_n, ()))
 
@@ -136,7 +146,7 @@ def sliding_kernel(
     for _ in tl.static_range(LAG * STRIP):
         unfinished = unfinished + (zero,)
     for step in range(start, end):
-        ahead = _load_rows(inputs[0], image, place, step + 1, step + 1 < end, SCHEDULE, FILTER_W)
+        ahead = _load_rows(x_ptr, image, place, step + 1, step + 1 < end, SCHEDULE, FILTER_W)
         carried: tl.tuple = ()
         for i in tl.static_range((LAG + 1) * STRIP):
             acc = zero

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusedact.ir.layout import Layout
@@ -17,6 +18,14 @@ class Dims(NamedTuple):
     batch: list[int]  # empty for an unbatched tensor
     channel: int
     spatial: list[int]
+
+
+# What a kernel knows at compile time is a dataclass, because Triton takes a tuple apart into run-time arguments.
+@dataclass(frozen=True)
+class WindowAxis:
+    stride: int
+    padding: int
+    dilation: int
 
 
 class Window(NamedTuple):
@@ -41,6 +50,14 @@ class Window(NamedTuple):
         """The window over `images`."""
         return Window((1, *self.stride)[-2:], (0, *self.padding)[-2:], (1, *self.dilation)[-2:])
 
+    @property
+    def vertical(self) -> WindowAxis:
+        return WindowAxis(*(height for height, _ in self.planar))
+
+    @property
+    def horizontal(self) -> WindowAxis:
+        return WindowAxis(*(width for _, width in self.planar))
+
     def points(self, input: Layout, output: Layout) -> Layout | None:
         """The view of `input` that a 1x1 filter reads, or None if it also reads padding."""
         shape, strides = list(input.shape), list(input.strides)
@@ -51,12 +68,22 @@ class Window(NamedTuple):
         return input._replace(shape=tuple(shape), strides=tuple(strides))
 
 
+@dataclass(frozen=True)
+class Columns:
+    """Output column x and filter column t read input column (x * stride + t * dilation + start) / spacing, if whole."""
+
+    stride: int
+    dilation: int
+    start: int
+    spacing: int = 1
+
+
 class Stencil(NamedTuple):
     """Which inputs make a strip. Forward and the input's gradient differ only in this."""
 
     advance: int  # input rows from one strip to the next
     terms: Sequence[Sequence[int | None]]  # [row of the strip][filter row]: the input row, from the strip's start
-    columns: tuple[int, int, int, int]  # a, b, c, d: output column x and filter column t read (a x + b t + c) / d
+    columns: Columns
     fan_out: int  # output channels that read one input channel
     fan_in: int  # input channels that one output channel sums
 
@@ -65,16 +92,16 @@ class Stencil(NamedTuple):
         """For filters of this height."""
         (stride_h, stride_w), (top, left), (dilation_h, dilation_w) = window.planar
         terms = [[i * stride_h + tap * dilation_h - top for tap in range(height)] for i in range(strip)]
-        return Stencil(strip * stride_h, terms, (stride_w, dilation_w, -left, 1), multiplier, 1)
+        return Stencil(strip * stride_h, terms, Columns(stride_w, dilation_w, -left), multiplier, 1)
 
     @staticmethod
     def backward(window: Window, height: int, strip: int, multiplier: int) -> Stencil:
         """The input's gradient as a gather from dz, where a scatter would need atomics."""
         (stride_h, stride_w), (top, left), (dilation_h, dilation_w) = window.planar
         advance = max(1, strip // stride_h)
-        reach = [[i + top - tap * dilation_h for tap in range(height)] for i in range(advance * stride_h)]
-        terms = [[None if row % stride_h else row // stride_h for row in rows] for rows in reach]
-        return Stencil(advance, terms, (1, -dilation_w, left, stride_w), 1, multiplier)
+        reads = [[i + top - tap * dilation_h for tap in range(height)] for i in range(advance * stride_h)]
+        terms = [[None if row % stride_h else row // stride_h for row in rows] for rows in reads]
+        return Stencil(advance, terms, Columns(1, -dilation_w, left, spacing=stride_w), 1, multiplier)
 
 
 class Image(NamedTuple):

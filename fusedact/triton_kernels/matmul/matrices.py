@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import VECTOR_BYTES, Layout
+from fusedact.language import tl
 from fusedact.triton_kernels.common.descriptors import Geometry
+from fusedact.triton_kernels.common.tile import Axes
 
 
 class Sizes(NamedTuple):
@@ -17,6 +19,13 @@ class Sizes(NamedTuple):
     N: int
     K: int
     steps: int  # K blocks for each program
+
+
+class Batch(NamedTuple):
+    """From a matrix's number to its place in its tensor."""
+
+    axes: Axes
+    unit: tl.constexpr  # divides every stride
 
 
 class Matrices(NamedTuple):
@@ -29,6 +38,10 @@ class Matrices(NamedTuple):
 
     def sizes(self) -> list[int]:
         return [math.prod(self.layout.shape[dim] for dim in dims) for dims in (self.batch, self.rows, self.cols)]
+
+    def batch_offsets(self) -> Batch:
+        axes = self.layout.axes(self.batch)
+        return Batch(axes, tl.constexpr(self.layout.vector(*(stride for _, stride in axes))))
 
     @property
     def transposed(self) -> bool:

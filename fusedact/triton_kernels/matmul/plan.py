@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
-from fusedact.language import tl
 from fusedact.triton_kernels.common.binding import Binding, Kernel, Tensors
 from fusedact.triton_kernels.common.launch import Gpu, KernelFailure, Launch, cdiv
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
@@ -134,23 +133,25 @@ class _SplitK(NamedTuple):
 def _plan_pointer(
     inputs: list[Matrices], result: Matrices, epilogue: EpilogueGraph, tiling: Tiling, tf32: bool
 ) -> Binding:
-    a = inputs[0]
+    a, b, *_ = inputs
     (batches, M, N), K = result.sizes(), a.sizes()[2]
     blocks = batches * cdiv(M, tiling.m), cdiv(N, tiling.n)
     row_dims, col_dims = [*result.batch, *result.rows], result.cols
     if tiling.splits > 1:  # the splits are stacked along a new first dimension
         row_dims, col_dims = [0, *(dim + 1 for dim in row_dims)], [dim + 1 for dim in col_dims]
     binding = Binding(epilogue, row_dims, col_dims, blocks)
-    batch_axes = [(operand.layout.axes(operand.batch), operand.layout) for operand in inputs[:2]]
     launch = Launch(
         matmul_pointer,
         (math.prod(blocks), tiling.splits),
         binding.program,
         tuple(view_of(operand.layout, operand.rows, operand.cols) for operand in inputs),
-        tuple((axes, tl.constexpr(layout.vector(*(stride for _, stride in axes)))) for axes, layout in batch_axes),
+        a.batch_offsets(),
+        b.batch_offsets(),
         Sizes(batches, M, N, K, cdiv(cdiv(K, tiling.k), tiling.splits)),
         # M varies from call to call, so it is specialised on only where it sets the width of a's loads.
-        UNITS=(a.layout.vector(M) if a.transposed else 1, a.layout.vector(N), a.layout.vector(K)),
+        M_UNIT=a.layout.vector(M) if a.transposed else 1,
+        N_UNIT=a.layout.vector(N),
+        K_UNIT=a.layout.vector(K),
         BLOCK_M=tiling.m,
         BLOCK_N=tiling.n,
         BLOCK_K=tiling.k,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.epilogue import Program, finish
 from fusedact.triton_kernels.common.tile import Tile, column_slice, multiple, offsets, pointers
+from fusedact.triton_kernels.matmul.matrices import Batch
 
 GROUP_M = tl.constexpr(8)
 
@@ -26,9 +27,12 @@ def matmul_pointer(
     sums: tl.tuple,
     program: Program,
     views: tl.tuple,
-    batch_axes: tl.tuple,
+    a_batch: Batch,
+    b_batch: Batch,
     sizes: tl.tuple,
-    UNITS: tl.constexpr,
+    M_UNIT: tl.constexpr,
+    N_UNIT: tl.constexpr,
+    K_UNIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -37,7 +41,7 @@ def matmul_pointer(
     INDEX: tl.constexpr,
 ) -> None:
     """One tile a program, for any strides on any card. Grid axis 1 splits K, and each split has its own output rows."""
-    M, N, K = multiple(sizes.M, UNITS[0]), multiple(sizes.N, UNITS[1]), multiple(sizes.K, UNITS[2])
+    M, N, K = multiple(sizes.M, M_UNIT), multiple(sizes.N, N_UNIT), multiple(sizes.K, K_UNIT)
     tiles_m = tl.cdiv(M, BLOCK_M)
     batch, pid_m, pid_n = pick_tile(tl.program_id(0).to(INDEX), tiles_m, tl.cdiv(N, BLOCK_N))
     split = tl.program_id(1).to(INDEX)
@@ -48,8 +52,8 @@ def matmul_pointer(
     first_k = split * sizes.steps * BLOCK_K
     steps = tl.minimum(sizes.steps, tl.cdiv(K - first_k, BLOCK_K)).to(tl.int32)
     tl.assume(steps > 0)  # or the compiler emits a second epilogue for K = 0, and serialises the tensor cores
-    a_ptr = inputs[0] + offsets(batch, batch_axes[0][0], batch_axes[0][1])
-    b_ptr = inputs[1] + offsets(batch, batch_axes[1][0], batch_axes[1][1])
+    a_ptr = inputs[0] + offsets(batch, a_batch.axes, a_batch.unit)
+    b_ptr = inputs[1] + offsets(batch, b_batch.axes, b_batch.unit)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     acc2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(steps):
@@ -111,7 +115,9 @@ def matmul_tma(
     sums: tl.tuple,
     program: Program,
     sizes: tl.tuple,
-    TRANSPOSED: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr,
+    B2_TRANSPOSED: tl.constexpr,
     BATCHED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -138,10 +144,10 @@ def matmul_tma(
         acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         acc2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(sizes.steps):
-            a = fetch(a_desc, batch, pid_m * BLOCK_M, step * BLOCK_K, TRANSPOSED[0])
-            acc = tl.dot(a, fetch(b_desc, batch, step * BLOCK_K, pid_n * BLOCK_N, TRANSPOSED[1]), acc)
+            a = fetch(a_desc, batch, pid_m * BLOCK_M, step * BLOCK_K, A_TRANSPOSED)
+            acc = tl.dot(a, fetch(b_desc, batch, step * BLOCK_K, pid_n * BLOCK_N, B_TRANSPOSED), acc)
             if b2_desc is not None:
-                acc2 = tl.dot(a, fetch(b2_desc, batch, step * BLOCK_K, pid_n * BLOCK_N, TRANSPOSED[2]), acc2)
+                acc2 = tl.dot(a, fetch(b2_desc, batch, step * BLOCK_K, pid_n * BLOCK_N, B2_TRANSPOSED), acc2)
 
         finished += tl.num_programs(0)
         batch, pid_m, pid_n = pick_tile(finished, tiles_m, tiles_n)

@@ -55,7 +55,9 @@ def moments_kernel(
     N: tl.tensor,
     steps: tl.tensor,
     stride_moment: tl.tensor,
-    UNITS: tl.constexpr,
+    IMAGE_UNIT: tl.constexpr,
+    M_UNIT: tl.constexpr,
+    N_UNIT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     INDEX: tl.constexpr,
@@ -63,14 +65,14 @@ def moments_kernel(
     """A program walks down `steps` tiles of one image's M pixels and N channels, with Welford's update in each lane."""
     pid = tl.program_id(0).to(INDEX)
     part, pid_n = pid // tl.cdiv(N, BLOCK_N), pid % tl.cdiv(N, BLOCK_N)
-    x_ptr += part % images * multiple(stride_image, UNITS[0])
+    x_ptr += part % images * multiple(stride_image, IMAGE_UNIT)
     cols = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
 
     count = tl.zeros((BLOCK_M, 1), tl.float32)
     mean, squares = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in tl.range(steps, loop_unroll_factor=4):  # one tile's loads alone would not keep the memory busy
         rows = (part // images * steps + step) * BLOCK_M + tl.arange(0, BLOCK_M)
-        tile = Tile(rows, cols, rows < multiple(M, UNITS[1]), cols < multiple(N, UNITS[2]), part, pid_n, ())
+        tile = Tile(rows, cols, rows < multiple(M, M_UNIT), cols < multiple(N, N_UNIT), part, pid_n, ())
         x = tl.where(tile.row_mask[:, None], load(x_ptr, view, tile), mean)
         distance = x - mean
         mean += distance * (1.0 / (step + 1))
@@ -166,15 +168,17 @@ def _pool(
     BLOCK: tl.constexpr,
 ) -> None:
     """`scale` times each group's total, in which a channel counts by its weight if there is one."""
-    sample, groups = _own_groups(pid, sizes, BLOCK[1])
+    BLOCK_P: tl.constexpr = BLOCK[0]
+    BLOCK_G: tl.constexpr = BLOCK[1]
+    sample, groups = _own_groups(pid, sizes, BLOCK_G)
     total = tl.zeros(BLOCK, tl.float32)
-    for first in range(0, sizes.parts * sizes.pool, BLOCK[0]):
-        offs, channels, mask = _members(first, sample, groups, sizes, BLOCK[0])
+    for first in range(0, sizes.parts * sizes.pool, BLOCK_P):
+        offs, channels, mask = _members(first, sample, groups, sizes, BLOCK_P)
         sums = tl.load(sums_ptr + offs, mask, 0.0)
         if weight_ptr is not None:
             sums *= tl.load(weight_ptr + channels * stride_weight, mask, 0.0).to(tl.float32)
         total += sums
-    _spread(pooled_ptr, tl.sum(total, 0) * scale, sample, groups, sizes, BLOCK[0])
+    _spread(pooled_ptr, tl.sum(total, 0) * scale, sample, groups, sizes, BLOCK_P)
 
 
 @jit
@@ -240,7 +244,9 @@ def plan_statistics(input: Layout, statistics: Layout, pool: int, running_stride
         channels,
         steps,
         moments.strides[0],
-        UNITS=(input.vector(input.strides[0]), math.gcd(M, 8), math.gcd(channels, 8)),
+        IMAGE_UNIT=input.vector(input.strides[0]),
+        M_UNIT=math.gcd(M, 8),
+        N_UNIT=math.gcd(channels, 8),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         INDEX=index,
