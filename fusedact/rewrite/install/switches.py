@@ -32,21 +32,23 @@ def is_eager() -> bool:
     return not torch.compiler.is_compiling() and not is_jit_tracing()
 
 
-def _template(*args: Any, _fusedact_switch: Any, **kwargs: Any) -> Any:
+def _template(
+    *args: Any, _fusedact_is_eager: Any, _fusedact_switch: Any, _fusedact_original: Any, **kwargs: Any
+) -> Any:
     # This runs among the original's globals, so it names none. It makes both calls itself, to add only one frame.
-    for code in _fusedact_switch.offers(args, kwargs):
-        result = code(args[0], args[1:], kwargs)
-        if result is _fusedact_switch.ORIGINAL:
-            break
-        if result is not _fusedact_switch.MISS:
-            return result
-    return _fusedact_switch.original(*args, **kwargs)
+    if _fusedact_is_eager():
+        switch = _fusedact_switch()
+        for code in switch.offers(args, kwargs):
+            result = code(args[0], args[1:], kwargs)
+            if result is switch.ORIGINAL:
+                break
+            if result is not switch.MISS:
+                return result
+    return _fusedact_original(*args, **kwargs)
 
 
-def _names_of(function: Any) -> dict[str, Any]:
+def _names_of(function: FunctionType) -> dict[str, Any]:
     """TorchScript reads the original's source, but looks its names up among the switch's globals."""
-    if not isinstance(function, FunctionType):
-        return {}
     outer = {name: cell.cell_contents for name, cell in closure(function).items() if name != "__class__"}
     return function.__globals__ | outer if outer else function.__globals__
 
@@ -69,8 +71,12 @@ class Switch:
         self._defaults = self.original.__defaults__
         self.code = _template.__code__.replace(co_name=name)  # Dynamo counts recompilations by code object
         # Without a closure, it can take the new code when a notebook reloads the class.
-        self.function = FunctionType(self.code, _names_of(inspect.unwrap(self.original)), argdefs=self._defaults)
-        self.function.__kwdefaults__ = {**(self.original.__kwdefaults__ or {}), SWITCH: self}
+        self.function = FunctionType(self.code, _names_of(self.original), argdefs=self._defaults)
+        self.function.__kwdefaults__ = (self.original.__kwdefaults__ or {}) | {
+            "_fusedact_is_eager": is_eager,
+            "_fusedact_switch": lambda: self,  # Dynamo takes no other object here, for a module made in compiled code
+            "_fusedact_original": self.original,
+        }
         functools.update_wrapper(self.function, self.original)
         vars(self.function).update({SWITCH: self, "__signature__": inspect.signature(self.original)})
         setattr(holder, attribute, self.function)
@@ -81,8 +87,6 @@ class Switch:
 
     def offers(self, args: Args, kwargs: Kwargs) -> Iterable[Code]:
         """The code to try for a call, in turn."""
-        if not is_eager():
-            return ()
         self.updated_original()
         site = args[0].__dict__.get(SITE) if args and isinstance(args[0], nn.Module) else None
         return () if site is None else site.offers(self, args[0], args[1:], kwargs)

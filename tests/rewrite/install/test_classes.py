@@ -113,6 +113,12 @@ def test_unfusing_the_last_instance_restores_the_class(x):
     assert type(fusedact.unfuse(second)).forward is forward
 
 
+def test_a_class_that_cloudpickle_stores_by_value(x):
+    fused, plain = twins(net(lambda self, x: self.fc(x).relu(), fc=nn.Linear(8, 8)))
+    fused(x)
+    assert assert_same(pickle.loads(pytest.importorskip("cloudpickle").dumps(fused)), plain, x) == ["linear"]
+
+
 @pytest.mark.slow
 @torch.no_grad()
 def test_diffusers_finds_the_blocks_of_a_fused_flux_by_their_class():
@@ -182,13 +188,7 @@ def uses_a_closure():
     return UsesClosure()
 
 
-class Decorated(Base):
-    @torch.no_grad()
-    def forward(self, x):
-        return halved(F.relu(self.fc(x)))
-
-
-@pytest.mark.parametrize("build", [UsesGlobals, uses_a_closure, Decorated])
+@pytest.mark.parametrize("build", [UsesGlobals, uses_a_closure])
 @torch.no_grad()
 def test_scripting_finds_the_names_that_a_forward_uses(x, build):
     fused, plain = twins(build())

@@ -128,6 +128,22 @@ def test_many_fused_classes_survive_graph_breaks():
     assert_same(torch.compile(fused, backend="eager"), plain, torch.randn(5, 8))
 
 
+def test_instances_that_are_not_fused_compile_through_their_classs_switch():
+    class Doubled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    fused, plain = twins(layer())
+    for model in (plain, Doubled(plain, fused)):
+        assert_same(torch.compile(model, backend="eager", fullgraph=True), model, torch.randn(5, 8))
+
+
+def test_a_container_can_be_made_in_compiled_code():
+    model = net(lambda self, x: self.layers[:2](x).relu() + self.layers(x), layers=mlp()[:2])
+    fused, plain = twins(model)
+    assert_same(torch.compile(fused, backend="eager", fullgraph=True), plain, torch.randn(5, 8))
+
+
 def test_mode_and_options_reach_inductor(monkeypatch):
     from torch._inductor import compile_fx
 
