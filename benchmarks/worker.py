@@ -35,7 +35,6 @@ def serve(pipe: Connection, scratch: Path, log: Path | None, gpu_workers: int) -
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGALRM, stacks, chain=True)
     os.environ["FUSEDACT_CACHE_DIR"] = str(scratch)  # every row runs untuned, whatever the user has stored
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if gpu_workers > 1:
         torch.set_num_threads(1)
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

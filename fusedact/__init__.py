@@ -29,11 +29,16 @@ from fusedact.tuning import tune
 from fusedact.version import __version__
 
 if TYPE_CHECKING:
+    from fusedact.comparing import Comparison, compare
     from fusedact.rewrite import Report, explain, fuse, unfuse
 else:
 
     def __getattr__(name: str) -> object:
         """Import the rewriter on first use, so that a program that only calls the ops never depends on it."""
+        if name in ("Comparison", "compare"):
+            from fusedact import comparing
+
+            return getattr(comparing, name)
         if name not in ("Report", "explain", "fuse", "unfuse"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from fusedact import rewrite
@@ -47,6 +52,7 @@ else:
 __all__ = [
     "Activation",
     "Call",
+    "Comparison",
     "Decision",
     "Report",
     "__version__",
@@ -55,6 +61,7 @@ __all__ = [
     "autograd",
     "batch_norm",
     "bias_activation",
+    "compare",
     "conv1d",
     "conv2d",
     "conv3d",

@@ -243,6 +243,28 @@ def is_intercepted() -> bool:
     return _function_modes is None or any(type(mode) is not _default_device_mode for mode in _function_modes())
 
 
+_dispatch_mode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+
+
+def noting_writes(note: Callable[[Tensor], None]) -> contextlib.AbstractContextManager[object]:
+    """Within it, `note` gets each tensor that an op is about to write."""
+    if _dispatch_mode is None:
+        return contextlib.nullcontext()
+
+    class Writes(_dispatch_mode):  # type: ignore[misc, valid-type]
+        supports_higher_order_operators = True  # such as flex_attention, which have no schema and write nothing
+
+        def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+            formals = op._schema.arguments if hasattr(op, "_schema") else ()
+            actuals = dict(zip((formal.name for formal in formals), args), **kwargs or {})
+            for target in tree_leaves([actuals.get(formal.name) for formal in formals if formal.is_write]):
+                if isinstance(target, Tensor):
+                    note(target)
+            return op(*args, **kwargs or {})
+
+    return Writes()
+
+
 # Checkpointing. Without these names, a checkpoint computes some fused matmuls again that it could have skipped.
 
 _saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)

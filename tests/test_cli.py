@@ -7,7 +7,7 @@ import torch
 import fusedact
 from fusedact import tuning
 from fusedact.activations import TABLE
-from fusedact.bench import case, harness, shapes
+from fusedact.bench import case, harness, models, shapes
 from fusedact.cli import bench, check, main
 from fusedact.policy import cache
 from fusedact.policy.timing import peak_memory
@@ -17,7 +17,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
-    monkeypatch.setattr(bench, "SECONDS", 0)
+    monkeypatch.setattr(bench, "LAYER_SECONDS", 0)
+    monkeypatch.setattr(bench, "MODEL_SECONDS", 0)
 
 
 def test_check_passes_and_says_where_it_ran(capsys, launches):
@@ -53,6 +54,94 @@ def test_bench_with_a_users_own_shape(capsys):
         ("linear 64x32 to 48", "relu", "bfloat16", mode) for mode in ("forward", "forward+backward")
     ]
     assert main(arguments) == 0 and "linear 64x32 to 48" in capsys.readouterr().out
+
+
+def tiny_cnn():
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU())
+
+
+def test_bench_prints_models_and_then_layers_each_as_it_finishes(capsys, monkeypatch):
+    trained = models.ModelCase("CNN", tiny_cnn, (2, 3, 8, 8), training=True)
+    frozen = replace(trained, training=False, options={"freeze": True})
+    absent = replace(trained, name="Absent", needs=["no_such_package"])
+    monkeypatch.setattr(bench, "showcase", lambda gpu: [trained, absent, frozen])
+    monkeypatch.setattr(shapes, "sample", lambda gpu: [case.linear("Layer", 8, 8, 8, "relu")])
+    printed = []
+
+    def prepare(*arguments):
+        printed.append(capsys.readouterr())
+        return harness.prepare(*arguments)
+
+    monkeypatch.setattr(bench, "prepare", prepare)
+    assert main(["bench"]) == 0
+    assert "CNN, training step" in printed[0].out and "CNN, frozen" in printed[0].out
+    assert "Absent needs no_such_package" in printed[0].err
+    assert "Layer 8x8 to 8, relu, forward " in printed[1].out and "forward+backward" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", [False, True])
+def test_the_showcase_needs_no_network(gpu, monkeypatch):
+    pytest.importorskip("peft"), pytest.importorskip("torchvision")
+    monkeypatch.setattr("socket.socket.connect", None)
+    with torch.device("meta"):
+        llama, *_ = [each.build() for each in bench.showcase(gpu)]
+        assert any("lora_A" in name for name, _ in models.lora(llama).named_parameters())
+
+
+SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 33}
+FOLDERS = {
+    "LlamaForCausalLM": SMALL | {"max_position_embeddings": 8},
+    "BertForSequenceClassification": SMALL | {"max_position_embeddings": 8},
+    "ViTModel": SMALL | {"image_size": 16, "patch_size": 8},
+    "T5ForConditionalGeneration": {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1, "vocab_size": 33},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "flag"),
+    [
+        ("LlamaForCausalLM", "--lora"),
+        ("BertForSequenceClassification", "--train"),
+        ("ViTModel", "--freeze"),
+        ("T5ForConditionalGeneration", "--freeze"),
+    ],
+)
+def test_bench_with_a_users_own_folder(tmp_path, capsys, architecture, flag):
+    pytest.importorskip("peft")
+    models.language("", architecture, (1, 1), **FOLDERS[architecture]).build().save_pretrained(tmp_path)
+    assert main(["bench", "--model", str(tmp_path), flag, "--dtype", "float32", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    (row,) = printed["models"]
+    assert row["difference"] < 1e-4 and row["fused"]["peak_bytes"] > 0 and not printed["rows"]
+    assert (row["gradient_difference"] is None) == (flag == "--freeze")
+
+
+@pytest.mark.slow
+def test_bench_with_an_architecture_of_timm(capsys):
+    pytest.importorskip("timm")
+    assert main(["bench", "--model", "test_resnet"]) == 0
+    assert {"test_resnet,", "inference,", "peak", "outputs"} <= set(capsys.readouterr().out.split())
+
+
+@pytest.mark.slow
+def test_a_folder_without_a_model_gives_no_traceback(tmp_path, capsys):
+    pytest.importorskip("transformers")
+    assert main(["bench", "--model", str(tmp_path)]) == 2
+    assert str(tmp_path) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--lora"], "need --model"),
+        (["--model", "any", "--shape", "8x8x8"], "cannot go with --model"),
+        (["--model", "any", "--freeze", "--train"], "--freeze is for inference"),
+    ],
+)
+def test_flags_that_contradict_each_other(capsys, arguments, message):
+    assert main(["bench", *arguments]) == 2 and message in capsys.readouterr().err
 
 
 def test_bench_outside_an_activations_domain():

@@ -1,4 +1,4 @@
-"""Whole models to measure. Their weights are random, so that they need no network."""
+"""Whole models to measure. Those that are built here have random weights, so that they need no network."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from torch import Tensor, nn
 
 Shape = tuple[int, ...]
 Adapt = Callable[[Any], nn.Module]
-
-TOKEN_IDS = 100  # fewer than any vocabulary has
 
 
 def first_output(model: nn.Module, x: Tensor) -> Tensor:
@@ -34,7 +32,7 @@ class ModelCase:
     build: Callable[[], nn.Module]
     shape: Shape  # of the input
     training: bool = False
-    tokens: bool = False  # the input holds token ids
+    vocabulary: int = 0  # if there is one, the input holds token ids below it
     needs: Sequence[str] = ()  # packages
     adapt: Sequence[Adapt] = ()  # applied in order, once the model has its dtype
     forward: Callable[[nn.Module, Tensor], Tensor] = first_output
@@ -53,7 +51,7 @@ class ModelCase:
         return model.train(self.training)
 
     def input(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> Tensor:
-        x = torch.randint(TOKEN_IDS, shape) if self.tokens else torch.randn(shape, dtype=dtype)
+        x = torch.randint(self.vocabulary, shape) if self.vocabulary else torch.randn(shape, dtype=dtype)
         return x.to(device, memory_format=torch.channels_last if x.dim() == 4 else torch.contiguous_format)
 
     def step(self, model: nn.Module, x: Tensor) -> list[Tensor]:
@@ -90,7 +88,7 @@ def language(
         partial(_transformers, architecture, config),
         shape,
         training,
-        tokens=True,
+        vocabulary=config.get("vocab_size", 1000),
         needs=["transformers", "peft"] if lora in adapt else ["transformers"],
         adapt=adapt,
         forward=language_loss if training and predicts_tokens(architecture) else first_output,

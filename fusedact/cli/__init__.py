@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,10 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures CPU memory would log every start
     try:
         return arguments.run(arguments)
-    except (ValueError, RuntimeError, ArithmeticError, OSError, MemoryError) as error:
+    except (ValueError, RuntimeError, ArithmeticError, OSError, MemoryError, ImportError) as error:
         print(f"fusedact: {str(error) or type(error).__name__}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

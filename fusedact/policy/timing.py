@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import os
 import random
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
+from statistics import geometric_mean, median, quantiles
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -27,40 +29,61 @@ class Timing(NamedTuple):
 
     device: float  # on the card, with a cold L2 and the host's launch time hidden
     wall: float  # of calls made back to back, which includes the host's
+    noise: float = 0.0  # of `wall`, as a fraction. That of two contenders' ratio is the sum of theirs
 
 
-def race(contenders: Mapping[Name, Step], device: torch.device, seconds: float) -> dict[Name, Timing]:
-    """Time the contenders in turns, for about `seconds` each, so that any drift in the machine hits them all alike."""
+def race(
+    contenders: Mapping[Name, Step],
+    device: torch.device,
+    seconds: float,
+    *,
+    before: Callable[[Name], object] = lambda name: None,
+    on_device: bool = True,
+) -> dict[Name, Timing]:
+    """Time the contenders in turns, for about `seconds` each, so that any drift in the machine hits them all alike.
+
+    `before` prepares for a contender's turn, and is not timed. Without `on_device`, both clocks are the wall's.
+    """
     once = {}
     for name, step in contenders.items():
+        before(name)
         step()  # compiles, and fills the allocator's and the vendors' caches
         once[name] = wall_time(step, device)
     repeats = max(1, int(SAMPLE_SECONDS / max(once.values())))
     is_long = min(once.values()) >= LONG_SECONDS
-    samples: dict[Name, list[Timing]] = {name: [] for name in contenders}
+    walls: dict[Name, list[float]] = {name: [] for name in contenders}
+    devices: dict[Name, list[float]] = {name: [] for name in contenders}
     order, shuffle = list(contenders), random.Random(0).shuffle
     deadline, rounds = time.perf_counter() + seconds * len(contenders), 0
     while rounds < (MIN_LONG_ROUNDS if is_long else MIN_ROUNDS) or time.perf_counter() < deadline:
         shuffle(order)
         for name in order:
+            before(name)
             if not is_long:
                 contenders[name]()  # on a CPU, page faults depend on what the contender before left in the heap
             wall = wall_time(contenders[name], device, repeats)
-            on_device = _device_time(contenders[name], device, wall) if device.type == "cuda" else wall
-            samples[name].append(Timing(on_device, wall))
+            walls[name].append(wall)
+            has_own_clock = on_device and device.type == "cuda"
+            devices[name].append(_device_time(contenders[name], device, wall) if has_own_clock else wall)
         rounds += 1
-    clocks = [_steady([[sample[clock] for sample in samples[name]] for name in samples]) for clock in range(2)]
-    return dict(zip(samples, map(Timing, *clocks)))
+    on_the_card, on_the_wall = _steady(devices), _steady(walls)
+    return {name: Timing(median(on_the_card[name]), median(times), noise(times)) for name, times in on_the_wall.items()}
 
 
-def _steady(series: Sequence[Sequence[float]]) -> list[float]:
-    """Each contender's median share of a round, times a quiet round: other programs only ever add time.
+def _steady(series: Mapping[Name, Sequence[float]]) -> dict[Name, list[float]]:
+    """Each time's share of its round, times a quiet round: other programs only ever add time.
 
     A shared machine's speed drifts by more than the contenders differ, but little within one round.
     """
-    rounds = [statistics.geometric_mean(times) for times in zip(*series)]
-    quiet = statistics.quantiles(rounds)[0]
-    return [quiet * statistics.median(time / whole for time, whole in zip(times, rounds)) for times in series]
+    rounds = [geometric_mean(times) for times in zip(*series.values())]
+    quiet = quantiles(rounds)[0]
+    return {name: [quiet * time / whole for time, whole in zip(times, rounds)] for name, times in series.items()}
+
+
+def noise(times: Sequence[float]) -> float:
+    """How far their median may be off, as a fraction of it: about three standard errors, taken from the quartiles."""
+    low, middle, high = quantiles(times)
+    return 2.5 * (high - low) / middle / math.sqrt(len(times))
 
 
 def wall_time(step: Step, device: torch.device, repeats: int = 1) -> float:
@@ -92,6 +115,7 @@ def peak_memory(step: Step, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler would log every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     assert profile.kineto_results is not None
