@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import fusedact
+from fusedact.policy.comparison import difference
 from fusedact.policy.options import STATE
 from fusedact.rewrite.backend import rewrite_graph
 
@@ -96,7 +96,12 @@ def assert_same(fused, plain, *args, tolerance=TOLERANCE, **kwargs):
     """Check values, dtypes, gradients and routes, and return the fused ops that the forward pass called."""
     with fusedact.record() as calls:
         actual = results(fused, *args, **kwargs)
-    assert_close(actual, results(plain, *args, **kwargs), **tolerance)
+    for kind, wanted in results(plain, *args, **kwargs).items():
+        for got, expected in zip(actual[kind], wanted, strict=True):
+            assert (got is None) == (expected is None), kind
+            if got is not None:
+                assert (got.dtype, got.device) == (expected.dtype, expected.device) and not got.isnan().any(), kind
+                assert difference(got, expected, rtol=tolerance["rtol"]).element <= tolerance["atol"], kind
     return ops_of(calls)
 
 

@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.kernel_cases import KernelCase
 from fusedact.bench.accuracy import on_the_triton_route
-from fusedact.bench.harness import relative_error, steps
+from fusedact.bench.harness import steps
+from fusedact.policy.comparison import difference
 from tests.support.ptx import Fault, executed_for
 
 
@@ -42,7 +43,8 @@ def verdict(case: KernelCase, target: str) -> Verdict:
 def _difference(first: list, second: list, expected: list, rounding: float) -> str | None:
     """The limits are those of the acceptance run."""
     for position, (got, again, wanted) in enumerate(zip(first, second, expected, strict=True)):
-        norm, element = relative_error([got], [wanted]), ((got - wanted).abs().max() / wanted.abs().max()).item()
+        error = difference(got, wanted)
+        norm, element = error.relative_norm, error.relative_element
         if not (norm <= 4 * rounding and element <= 8 * rounding):
             return f"result {position} is off by {norm:.1e}, and one element by {element:.1e}"
         if not torch.equal(got, again):
