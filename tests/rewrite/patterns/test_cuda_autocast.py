@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedact
 from fusedact.activations import TABLE
-from tests.rewrite.compare import Gated, Transposed, mlp, net, on_routes
+from tests.rewrite.compare import Gated, Transposed, mlp, net, on_routes, patterns
 from tests.support.fake_cuda import fake_cuda_autocast
 
 pytestmark = [pytest.mark.filterwarnings("ignore:fuse found nothing"), on_routes("auto")]
@@ -107,11 +107,13 @@ def test_each_head_with_each_tail(head):
                 assert ops, "nothing was fused, so nothing was tested"
 
 
-@pytest.mark.parametrize("name", [name for name in TABLE if hasattr(torch.Tensor, f"{name}_") and name != "clamp"])
-def test_an_activation_in_place_is_never_widened(name):
-    x = torch.randn(8, 8)
-    for method in name, f"{name}_":
-        fused_ops(chain(nn.Linear(8, 8), lambda self, z, r, method=method: getattr(z, method)()), x, x)
+@pytest.mark.parametrize("name", [name for name in TABLE if hasattr(torch, f"{name}_") and name != "clamp"])
+@pytest.mark.parametrize("suffix", ["", "_"], ids=["", "in place"])
+def test_each_activation_function(name, suffix):
+    function = getattr(torch, name + suffix)
+    model = net(lambda self, x: function(self.fc(x)), fc=nn.Linear(8, 8))
+    fused_ops(model, torch.randn(8, 8))
+    assert len(patterns(model)) == 1
 
 
 @pytest.mark.parametrize("name", [name for name, entry in TABLE.items() if entry.module])
