@@ -228,9 +228,7 @@ def program(seed):
     """The source of a class `Model`, and some calls: each a change, a number of rows, and whether it has a mask."""
     rng = random.Random(seed)
     statements = ["<statement>"] * rng.randint(1, 4)
-    statements.insert(
-        rng.randint(0, len(statements)), "@ = <act>(<layer>(@))"
-    )  # one with no chain gets no site
+    statements.insert(rng.randint(0, len(statements)), "@ = <act>(<layer>(@))")  # one with no chain gets no site
     body = _expand("\n".join([*statements, "return <result>"]), rng, 0)
     forward = "def forward(self, x, mask=None, *, shift=1):\n    a, b, c, found = x, x + 1, x * 0.5, []\n"
     source = PRELUDE + textwrap.indent(forward + textwrap.indent(body, "    "), "    ")

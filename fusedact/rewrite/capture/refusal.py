@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import sysconfig
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_STDLIB_FOLDER = sysconfig.get_path("stdlib") + os.sep
 
 
 class Cause(enum.Enum):
@@ -41,6 +43,11 @@ class Source(NamedTuple):
 
     file: str
     line: int
+
+    @property
+    def is_pythons(self) -> bool:
+        """Whether it lies in the standard library, under which the installed packages may lie too."""
+        return self.file.startswith(_STDLIB_FOLDER) and "-packages" not in self.file
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -88,12 +95,12 @@ def callers(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
 
 
 def locate(stack: Iterable[tuple[FrameType, int]]) -> Source | None:
-    """The first traced line of a stack, innermost first. A line of the model's is preferred to one of PyTorch's."""
+    """The first traced line of a stack, innermost first. The model's is preferred to PyTorch's or Python's."""
     found = None
     for frame, line in stack:
         if is_traced(frame):
             source = Source(frame.f_code.co_filename, line)
-            if not source.file.startswith(_TORCH_FOLDER):
+            if not (source.is_pythons or source.file.startswith(_TORCH_FOLDER)):
                 return source
             found = found or source
     return found

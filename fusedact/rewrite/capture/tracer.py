@@ -157,7 +157,8 @@ class Tracer:
         if source is None and isinstance(function, FunctionType):
             source = Source(function.__code__.co_filename, function.__code__.co_firstlineno)
         if isinstance(error, Untraceable):
-            return replace(error.refusal, source=error.refusal.source or source)
+            own = error.refusal.source
+            return replace(error.refusal, source=source if own is None or own.is_pythons else own)
         if type(error) is NameError and self.recorder.past.opaque_calls:  # see `State.forget_closures`
             return Refusal(Cause.ORDER, "reads an outer variable after a call that may have changed it", source)
         if isinstance(error, RecursionError):  # it may have struck the watch, so the caller's trace cannot go on either

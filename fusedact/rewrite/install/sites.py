@@ -192,7 +192,7 @@ def _may_hold_chains(module: nn.Module) -> bool:
         return False
     is_pytorchs = type(module).__module__.startswith("torch.nn.")
     is_container = isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict))
-    return bool(is_container or module._modules or (module._parameters and not is_pytorchs))
+    return bool(is_container or module._modules or not is_pytorchs)
 
 
 def survey(module: nn.Module, site: Site, as_if_eval: bool = False) -> Iterator[tuple[str, Variant]]:

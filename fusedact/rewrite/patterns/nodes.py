@@ -147,6 +147,11 @@ def is_number(value: object) -> TypeGuard[float]:
     return type(value) in (int, float)
 
 
+def stands_for_number(value: object) -> bool:
+    """Whether it is a number, or the node of one that changes between calls."""
+    return is_number(value) or (isinstance(value, Node) and "number" in value.meta)
+
+
 def is_upstream(source: Node, node: Node) -> bool:
     """Whether `node` was computed from `source`, which is no weight, in a few steps."""
     frontier = {node}

@@ -17,7 +17,7 @@ from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.routing import autocast_dtype, is_plain
 from fusedact.rewrite.capture.operations import arguments, mutates
 from fusedact.rewrite.patterns.chains import Chain
-from fusedact.rewrite.patterns.nodes import cast_to, is_from_weights, is_number, only_user, operation
+from fusedact.rewrite.patterns.nodes import cast_to, is_from_weights, is_number, only_user, operation, stands_for_number
 from fusedact.rewrite.patterns.parts import Draft, Operands, is_dense
 from fusedact.rewrite.patterns.step import Step
 
@@ -29,7 +29,7 @@ def rms_norm_at(mean: Node) -> Chain | None:
     if operation(mean) != "mean" or not _is_over_last_axis(mean) or (squared := _squared(mean.args[0])) is None:
         return None
     total, eps = _then(mean, "add")
-    root = only_user(total) if total and is_number(eps) else None
+    root = only_user(total) if total and stands_for_number(eps) else None
     if root is None or (exponent := _exponent(root)) not in (-0.5, 0.5):
         return None
     normalized, scaled = _then(root, "mul" if exponent == -0.5 else "div")

@@ -22,6 +22,7 @@ from fusedact.rewrite.patterns.nodes import (
     norm_arguments,
     only_user,
     operation,
+    stands_for_number,
     users,
     uses_fixed_statistics,
 )
@@ -119,20 +120,26 @@ class ScalePart(_BinaryPart):
     stage = "scale"
     needs: ClassVar[tuple[str, ...]] = ("activation",)
 
+    def __init__(self, node: Node, operand: Argument) -> None:
+        super().__init__(node, operand)
+        self._divides = operation(node) == "div"
+
     @classmethod
     def find(cls, z: Node) -> Iterator[Part | Miss]:
         for node, factor in _applied(z, "mul", "div"):
             if node.args[0] is not z and (mutates(node) or operation(node) == "div"):
                 continue
             if operation(node) == "div":
-                if is_number(factor) and factor != 0:
-                    yield cls(node, 1 / factor)
+                if stands_for_number(factor) and factor != 0:
+                    yield cls(node, factor)
             # In squeeze-and-excitation, it is `z` that scales the larger tensor from which it was computed.
-            elif is_number(factor) or (isinstance(factor, Node) and not is_upstream(factor, z)):
+            elif stands_for_number(factor) or (isinstance(factor, Node) and not is_upstream(factor, z)):
                 yield cls(node, factor)
 
     def bind(self, draft: Draft, *values: Any) -> bool:
         (factor,) = values
+        if self._divides:
+            factor = 1 / factor
         if is_number(factor):
             if not abs(factor) <= _LARGEST_FLOAT32:  # `0 / 1e-40` is 0, but in float32 `0 * 1e40` is NaN
                 return False
@@ -157,7 +164,7 @@ class ResidualPart(_BinaryPart):
     @classmethod
     def find(cls, z: Node) -> Iterator[Part | Miss]:
         for node, addend in _applied(z, "add"):
-            if isinstance(addend, Node):
+            if isinstance(addend, Node) and not stands_for_number(addend):
                 shared = mutates(node) and node.args[0] is addend and not _is_private(addend)
                 yield Miss(MissKind.SHARED_SUM, node) if shared else cls(node, addend)
 

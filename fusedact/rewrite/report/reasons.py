@@ -15,13 +15,15 @@ from fusedact.rewrite.capture.marks import SITE, declaration
 from fusedact.rewrite.capture.refusal import Cause, Refusal, Source
 from fusedact.rewrite.report.entries import Skipped
 
+_PACKAGES = sysconfig.get_path("purelib")
+
 
 def at(source: Source | None) -> str:
     """A suffix with the file and line. Paths start at the installed packages or at the current folder."""
     if source is None:
         return ""
     file = source.file
-    for folder in (sysconfig.get_path("purelib"), os.getcwd()):
+    for folder in (_PACKAGES, os.getcwd()):
         file = file.removeprefix(folder + os.sep)
     return f" ({file}:{source.line})"
 
@@ -35,7 +37,10 @@ def refused(name: str, subject: str, refusal: Refusal, module: nn.Module) -> Ski
     what = f"reaches code that {refusal.what}{at(refusal.source)}" if refusal.source else refusal.what
     # The hooks of a sharded or quantised module belong to its library, and must stay.
     is_managed = any(type(weight) not in PLAIN_TYPES for weight in module.parameters())
-    return Skipped(name, f"{subject} {what}", "" if is_managed else refusal.advice, has_activation=False)
+    is_installed = refusal.source is not None and refusal.source.file.startswith(_PACKAGES)  # not the user's to edit
+    return Skipped(
+        name, f"{subject} {what}", "" if is_managed or is_installed else refusal.advice, has_activation=False
+    )
 
 
 def left_whole(name: str, module: nn.Module, is_excluded: bool) -> Skipped | None:

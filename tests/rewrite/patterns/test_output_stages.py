@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusedact
+from fusedact.rewrite.capture.marks import SITE
 from tests.rewrite.compare import (
     BFLOAT16,
     Gated,
@@ -138,7 +139,7 @@ def test_float32_scale_widens_the_result_under_autocast(x):
 def test_a_number_promotes_integers():
     model = net(lambda self, x: F.linear(x, self.weight) * 0.5, weight=nn.Buffer(torch.randint(9, (8, 8))))
     with torch.no_grad():
-        assert assert_same(*twins(model), torch.randint(9, (5, 8))) == []
+        assert assert_same(*twins(model), torch.randint(9, (4096, 8))) == []  # large enough to be tried
 
 
 @on_routes("auto")
@@ -246,3 +247,22 @@ def test_the_compile_backend_takes_them(dynamic):
     compiled, _ = compile_and_list(model := convnext(drop_path), fullgraph=True, dynamic=dynamic)
     assert assert_same(compiled, model, images()) == ["mlp"]
     assert operands_of(compiled, images().requires_grad_().clone()) == [["residual", "output_scale"]]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: torch.sin(self.fc(x) / self.number),
+        lambda self, x: x + self.fc(x).tanh() / self.number,
+        lambda self, x: torch.sin(self.fc(x * self.number) * self.number),
+        lambda self, x: self.fc(x).tanh() + self.number,
+        lambda self, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.number),
+    ],
+)
+def test_a_number_that_changes_needs_no_new_trace(function, x):
+    fused, plain = twins(net(function, fc=nn.Linear(8, 8), number=0.5))
+    for step in range(6):
+        fused.number = plain.number = 0.5 + step
+        assert len(assert_same(fused, plain, x)) == 1
+    (variants,) = vars(fused)[SITE].variants.values()
+    assert len(variants) <= 2

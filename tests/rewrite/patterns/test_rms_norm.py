@@ -84,6 +84,15 @@ def test_near_misses_keep_their_meaning(function):
     assert assert_same(*twins(norm(function)), torch.randn(64, 64)) == []
 
 
+def test_a_norm_without_parameters_under_a_parent_that_cannot_be_traced():
+    def forward(self, x):
+        with torch.enable_grad():
+            return self.norm(x)
+
+    model = net(forward, norm=net(lambda self, x: with_pow(x.float()).type_as(x)))
+    assert assert_same(*twins(model), torch.randn(5, 64)) == ["rms_norm"]
+
+
 def test_transposed_heads_keep_their_strides():
     fused, plain = twins(norm(SPELLINGS["llama"]))
     x = torch.randn(2, 5, 3, 64).transpose(1, 2)

@@ -1,6 +1,7 @@
 import collections
 import copy
 import dataclasses
+import inspect
 import random
 import re
 import threading
@@ -381,6 +382,11 @@ def test_a_refusal_inside_a_function_is_not_said_of_the_forward():
 
     (row,) = fusedact.explain(around(lambda self, x: self.fc(*items(x)).relu())()).skipped
     assert "it reaches code that is a generator (" in row.reason
+
+
+def test_a_refusal_in_the_standard_library_names_the_line_that_led_there():
+    (row,) = fusedact.explain(around(lambda self, x: self.fc(x).relu() if inspect.signature(mlp) else x)()).skipped
+    assert "test_explain.py" in row.reason and "inspect.py" not in row.reason
 
 
 def test_a_forward_whose_layers_are_all_fused_in_another_method_has_no_row():
