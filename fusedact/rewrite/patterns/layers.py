@@ -36,7 +36,8 @@ class LayerNode:
         name = operation(node)
         if node.target is transposed_linear:
             input, weight, bias, flatten = node.args
-            return LayerNode(node, "linear", input, weight, bias, transposed=True, views_input=flatten == "view")
+            views_input = str(flatten) == "view"
+            return LayerNode(node, "linear", input, weight, bias, transposed=True, views_input=views_input)
         if name == "linear" or name in TORCH_CONVOLUTIONS:
             defaults = {} if name == "linear" else TORCH_CONVOLUTIONS[name].defaults
             given = arguments(node, ("input", "weight", "bias", *defaults))
