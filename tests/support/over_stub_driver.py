@@ -27,6 +27,7 @@ from fusedact.triton_kernels.common import direct
 from fusedact.triton_kernels.common import launch as launch_module
 from fusedact.triton_kernels.common.descriptors import Geometry
 from fusedact.triton_kernels.common.launch import KernelFailure, Launch
+from fusedact.triton_kernels.matmul.pingpong import async_load, async_store
 
 pytestmark = pytest.mark.filterwarnings("error:fusedact")  # a fallback would hide a broken direct call
 CPU = torch.device("cpu")
@@ -55,9 +56,9 @@ def gluon_kernel(source, absent, shifts, target, scale):
     loaded = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(loaded, count=1)
     mbarrier.expect(loaded, source.block_type.nbytes)
-    tma.async_copy_global_to_shared(source, [0, 0], loaded, block)
+    async_load(source, [0, 0], loaded, block)
     mbarrier.wait(loaded, 0)
-    tma.async_copy_shared_to_global(target, [0, 0], block)
+    async_store(target, [0, 0], block)
     tma.store_wait(0)
 
 
