@@ -72,7 +72,9 @@ def history(seed, mode, fuse):
         shape = shape, described((attributes, world["STATE"], world["LOG"], vars(world["CONFIG"])), state, seen)
         values = [tensor.detach().clone() for tensor in (*outputs, *state)]
         torch.default_generator.manual_seed(0)
-        yield shape, values, gradients(outputs, [leaf, *model.parameters()])
+        # A BatchNorm that trains cancels the bias before it. That gradient is zero, and PyTorch's only rounding noise.
+        parameters = [each for each in model.parameters() if not (model.training and each is model.block[0].bias)]
+        yield shape, values, gradients(outputs, [leaf, *parameters])
 
 
 def assert_near(actual, expected):
