@@ -12,6 +12,7 @@ import torch
 
 import fusedact
 from benchmarks.report import markdown_table
+from fusedact.backends.triton import candidates as triton
 from fusedact.bench import shapes
 from fusedact.bench.accuracy import on_the_triton_route
 from fusedact.bench.case import Case
@@ -114,7 +115,7 @@ def rows(entry: Entry, target: str) -> Iterator[list[object]]:
             launch.kernel.metadata,
         )
         if launch.kernel.name == "matmul_pingpong":  # it reads its tile from its descriptors
-            tiling, *_ = problem.op.triton(problem, gpu, choice).tilings
+            tiling, *_ = triton.kernel(problem, gpu, choice).tilings
             blocks = {"BLOCK_M": tiling.m, "BLOCK_N": tiling.n, "BLOCK_K": tiling.k}
         epilogue = ""
         if index == 0 and not training and case.op == "linear" and len(launches) == 1 and choice == RULES:

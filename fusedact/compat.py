@@ -14,7 +14,7 @@ import inspect
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -126,6 +126,16 @@ has_storage: Callable[[Tensor], bool] = _find("torch._C:_has_storage", _public_h
 is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", _public_is_zero_tensor)
 may_be_view: Callable[[Tensor], bool] = _find("torch:Tensor._is_view", lambda tensor: True)
 
+PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether kernels can read this tensor's memory: it is no subclass, wrapper of vmap's, or lazy zero or negation."""
+    if type(tensor) not in PLAIN_TYPES or not has_storage(tensor):
+        return False
+    return not (tensor.is_nested or tensor.is_neg() or is_zero_tensor(tensor))
+
+
 # The classes with which torch.compile traces. One that is missing counts as any other subclass, which runs unfused.
 _fake_tensor = _find("torch._subclasses.fake_tensor:FakeTensor")
 _functional_tensor = _find("torch._subclasses.functional_tensor:FunctionalTensor")
@@ -194,6 +204,37 @@ def move_to_own_memory(tensor: Tensor) -> torch.UntypedStorage | None:
 clear_saved_tensors: Callable[[Any], None] = _find(
     "torch.autograd.function:BackwardCFunction.maybe_clear_saved_tensors", lambda ctx: None
 )
+
+
+# PyTorch's choice of kernel, on which the strides of a result depend.
+
+_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
+_select_convolution = _find("torch._C:_select_conv_backend")
+_format_of_convolution = _find("torch._C:_conv_determine_backend_memory_format")
+_select_batch_norm = _find("torch._C:_select_batch_norm_backend")
+
+
+class _Hollow(Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, op: object, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        raise RuntimeError(f"{op} cannot run on a tensor without memory")
+
+
+def hollow_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _wrapper_subclass(_Hollow, shape, strides=strides, dtype=dtype, device=device)
+
+
+def convolves_in_channels_last(input: Tensor, weight: Tensor, *geometry: object) -> bool:
+    """For factors of which one is in that format. `geometry` has aten.convolution's arguments after the bias."""
+    if input.device.type not in ("cpu", "cuda"):
+        return True
+    kernel = _select_convolution(input, weight, None, *geometry)
+    return _format_of_convolution(input, weight, kernel) != torch.contiguous_format
+
+
+def normalizes_natively(*arguments: object) -> bool:
+    """Whether BatchNorm runs neither cuDNN nor MIOpen, given its five tensors and `training`."""
+    return _select_batch_norm(*arguments, 1e-5).name == "Native"
 
 
 # Transforms and dispatch modes. Nothing public stands in for these, and kernels are only safe with all of them.
@@ -267,20 +308,14 @@ def noting_writes(note: Callable[[Tensor], None]) -> contextlib.AbstractContextM
 
 # Checkpointing. Without these names, a checkpoint computes some fused matmuls again that it could have skipped.
 
-_saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)
-_graph_task_id = _find("torch._C:_current_graph_task_id", lambda: -1)
+saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)
 _dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
 _POLICY_MODES = [_find(f"torch.utils.checkpoint:_{kind}TorchDispatchMode") for kind in ("Caching", "Cached")]
 
 
-def is_recomputing() -> bool:
-    """Whether a non-reentrant checkpoint is running forward again: inside backward, hooks collect what is saved."""
-    return _graph_task_id() != -1 and _saved_tensor_hooks(False) is not None
-
-
 def checkpoint_hook() -> Callable[..., Any] | None:
     """The hook that packs saved tensors now, if it is a non-reentrant checkpoint's."""
-    hooks = _saved_tensor_hooks(False)
+    hooks = saved_tensor_hooks(False)
     if hooks is None:
         return None
     is_checkpoints = getattr(hooks[0], "__qualname__", "").startswith(("_checkpoint_hook.", "_recomputation_hook."))

@@ -9,15 +9,20 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, get_num_threads, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedact.activations import Activation, ActivationLike, resolve
 from fusedact.autograd.function import runner
 from fusedact.autograd.recomputation import stopping_early
 from fusedact.autograd.registered import call_registered, register_divisible, registered_halves
-from fusedact.backends.vendor import cudnn
+from fusedact.backends.candidate import Halves
+from fusedact.checkpoints import current_journal
 from fusedact.compat import (
+    PLAIN_TYPES,
+    cudnn_deterministic,
+    cudnn_enabled,
+    deterministic_algorithms,
     dispatch_mode_count,
     fp32_precision,
     is_any_autocast_enabled,
@@ -27,17 +32,20 @@ from fusedact.compat import (
     may_be_transformed,
     modes_disabled,
     onednn_enabled,
+    saved_tensor_hooks,
     watching_checkpoint,
 )
+from fusedact.errors import ArgumentValueError
 from fusedact.ir import Operand
 from fusedact.ir.layout import VECTOR_BYTES
-from fusedact.ops.base import FUSED_DTYPES, Halves, Op
+from fusedact.ops.base import FUSED_DTYPES, Op
 from fusedact.ops.block import Block
-from fusedact.ops.gating import GATED_ACTIVATION
+from fusedact.ops.pointwise import GATED_ACTIVATION
+from fusedact.policy.decision import Decision
 from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.plan import Plan
-from fusedact.policy.routing import PLAIN_TYPES, autocast_dtype, is_tracing, route_call
+from fusedact.policy.routing import autocast_dtype, is_tracing, route_call
 
 MAX_PLANS = 2048
 
@@ -48,6 +56,8 @@ _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 class Entry(NamedTuple):
     run: Callable[..., Tensor]
     describe: Callable[[], Call] | None  # for the log, after the call. A registered op logs itself
+    route: str
+    recompute: Callable[..., Tensor]  # `run`, inside a checkpoint's recomputation
 
 
 _entries: dict[Hashable, Entry] = {}
@@ -56,6 +66,8 @@ _lock = threading.Lock()
 
 def dispatch(op: Op, activation: ActivationLike, operands: Sequence[Any], numbers: Sequence[float] = ()) -> Tensor:
     """`operands` are in the order of `op.operands`, as `op.arrange` gives them. They have not been checked yet."""
+    if type(activation) is nn.PReLU and "prelu_weight" in op.operands:
+        operands = _with_slope(op, activation, operands)
     if is_dynamo_compiling():
         return _unplanned(op, resolve(activation), _numbers_as_tensors(op, operands), numbers)
     autocast, watched = is_any_autocast_enabled(), dispatch_mode_count()
@@ -75,10 +87,20 @@ def dispatch(op: Op, activation: ActivationLike, operands: Sequence[Any], number
         return _unplanned(op, resolve(activation), operands, numbers)
     input = operands[0]
     if STAND_INS or not (isinstance(input, Tensor) and input.is_cpu):
-        key += fp32_precision("cuda", op.precision_flag), cudnn.is_allowed()
+        key += (
+            fp32_precision("cuda", op.precision_flag),
+            cudnn_enabled(),
+            cudnn_deterministic(),
+            deterministic_algorithms(),
+        )
+    else:
+        key += (get_num_threads(),)
     grad, onednn = is_grad_enabled(), onednn_enabled()
     key += op, activation, STATE.route, STATE.fuse_training, STATE.epoch, autocast, watched, grad, onednn
-    run, describe = _entries.get(key) or _enter(key, op, resolve(activation), operands)
+    entry = _entries.get(key) or _enter(key, op, resolve(activation), operands)
+    if grad and saved_tensor_hooks(False) is not None:
+        entry = _in_checkpoint(entry, key, op, activation, operands)
+    run, describe, _, _ = entry
     y = run(*operands, *numbers) if numbers else run(*operands)
     if STATE.logs and describe is not None:
         log(describe())
@@ -108,19 +130,42 @@ def signature(operands: Sequence[Operand]) -> tuple[Hashable, ...] | None:
     return tuple(key)
 
 
-def _enter(key: Hashable, op: Op, activation: Activation, operands: Sequence[Operand]) -> Entry:
+def _in_checkpoint(
+    entry: Entry, key: Hashable, op: Op, activation: ActivationLike, operands: Sequence[Operand]
+) -> Entry:
+    """A recomputation takes the route that its forward took, whatever has been set or tuned since."""
+    journal = current_journal()
+    if journal is None:
+        return entry
+    if not journal.is_recomputation:
+        journal.write(op, entry.route)
+        return entry
+    route = journal.read(op) or entry.route
+    if route != entry.route:
+        entry = _entries.get((key, route)) or _enter((key, route), op, resolve(activation), operands, route)
+    return entry._replace(run=entry.recompute)
+
+
+def _enter(
+    key: Hashable, op: Op, activation: Activation, operands: Sequence[Operand], route: str | None = None
+) -> Entry:
     # A dispatch mode may cover only one of a checkpoint's two forwards. So it must not change the decision, and must
     # not see the ops that only the first of many calls runs.
     with modes_disabled():
         decision, problem = route_call(op, activation, operands, traced=False)
-        plan = Plan(problem, decision, forced=STATE.route != "auto") if problem and decision else None
+        decision = decision if route is None else Decision(route, "the checkpoint's forward took this route")
+        plan = Plan(problem, decision, forced=STATE.route == decision.route) if problem and decision else None
     if problem is None or plan is None:
         call = Call(op.name, activation.name, "unfused", decision.reason, problem)
-        entry = Entry(op.unfused(problem) if problem else partial(op.reference, activation), lambda: call)
+        run = op.unfused(problem) if problem else partial(op.reference, activation)
+        entry = Entry(run, lambda: call, "unfused", run)
     elif dispatch_mode_count():
-        entry = Entry(stopping_early(partial(call_registered, op, activation), plan, registered_halves(problem)), None)
+        run = partial(call_registered, op, activation, route or STATE.route)
+        halves = registered_halves(problem, route or STATE.route)
+        entry = Entry(run, None, decision.route, stopping_early(run, plan, halves))
     else:
-        entry = Entry(stopping_early(runner(plan), plan, Halves(plan.first_half, plan.last_half)), lambda: plan.call)
+        run, halves = runner(plan), Halves(plan.first_half, plan.last_half)
+        entry = Entry(run, lambda: plan.call, decision.route, stopping_early(run, plan, halves))
     with _lock:
         if len(_entries) >= MAX_PLANS:
             del _entries[next(iter(_entries))]
@@ -136,7 +181,7 @@ def _unplanned(op: Op, activation: Activation, operands: Sequence[Operand], numb
         return op.reference(activation, *operands, *numbers)
     decision, _ = route_call(op, activation, operands, traced=is_tracing())
     if decision.route != "unfused":
-        return call_registered(op, activation, *operands, *numbers)
+        return call_registered(op, activation, STATE.route, *operands, *numbers)
     y = op.reference(activation, *operands, *numbers)
     if not is_tracing() and STATE.logs:
         log(Call(op.name, activation.name, "unfused", decision.reason, None))
@@ -167,6 +212,28 @@ def _divided_for_checkpoint(
 
 
 register_divisible(_divided_for_checkpoint)
+
+
+def _with_slope(op: Op, prelu: nn.PReLU, operands: Sequence[Any]) -> Sequence[Any]:
+    """An nn.PReLU module gives its weight to the call."""
+    named = op.named(operands)
+    if "prelu_weight" in named:
+        raise ArgumentValueError("An nn.PReLU module brings its own weight, so prelu_weight must be None")
+    shapes = [tuple(factor.shape) for factor in map(named.get, op.factors) if isinstance(factor, Tensor)]
+    if len(shapes) < len(op.factors):  # the op's own checks name the argument that is no tensor
+        return operands
+    return op.arrange(**named, prelu_weight=on_dimension_1(prelu.weight, len(op.product_shape(*shapes))))
+
+
+def on_dimension_1(slope: Tensor, rank: int) -> Tensor:
+    """An nn.PReLU's weight, shaped to broadcast against a tensor of this rank."""
+    if slope.numel() == 1:
+        return slope.reshape(())
+    if rank < 2:
+        raise ArgumentValueError(
+            f"An nn.PReLU with {slope.numel()} slopes works on dimension 1, which a {rank}-D tensor lacks"
+        )
+    return slope.reshape(-1, *[1] * (rank - 2))
 
 
 def _numbers_as_tensors(op: Op, operands: Sequence[Any]) -> Sequence[Operand]:

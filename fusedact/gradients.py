@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from fusedact.activations import Activation, ActivationLike, resolve
-from fusedact.functional import on_dimension_1
+from fusedact.dispatch import on_dimension_1
 from fusedact.ir import LINEAR, PRODUCT, RESULT, Activate, Add, Epilogue
 from fusedact.ir.backward import EpilogueBackward, Named, summed, walk_back
 from fusedact.ir.layout import Layout
 from fusedact.ir.sequence import Values
-from fusedact.ops.base import broadcasts, check_slope
+from fusedact.ops.base import Backward, broadcasts, check_slope
 from fusedact.policy.options import STATE
 from fusedact.policy.plan import tolerate
 from fusedact.policy.routing import route_pass
 from fusedact.triton_kernels.common.launch import KernelFailure
+from fusedact.triton_kernels.common.pointwise import plan_pointwise
 
 _EPILOGUE = Epilogue(Add("bias"), Activate("prelu_weight"))
 
@@ -121,17 +122,17 @@ def _in_pytorch(activation: Activation, name: str, target: Layout, dy: Tensor, s
 def _in_triton(activation: Activation, name: str, target: Layout, dy: Tensor, saved: Named) -> Tensor | None:
     """The same from a kernel, or None if Triton fails and need not have run."""
     try:
-        return _backward(activation, name, target, tuple(saved), STATE.epoch).in_triton(dy, saved)[name]
+        return _backward(activation, name, target, tuple(saved), STATE.epoch)(saved, {RESULT: dy})[name]
     except KernelFailure as failure:
         tolerate(failure, forced=STATE.route == "triton" or dy.is_cpu)
         return None
 
 
 @lru_cache(1024)
-def _backward(
-    activation: Activation, name: str, target: Layout, saved: tuple[str, ...], epoch: int
-) -> EpilogueBackward:
-    return EpilogueBackward(_EPILOGUE.select(activation, [name, *saved]), {name: target}, reads=saved)
+def _backward(activation: Activation, name: str, target: Layout, saved: tuple[str, ...], epoch: int) -> Backward:
+    return EpilogueBackward(_EPILOGUE.select(activation, [name, *saved]), {name: target}, reads=saved).rendered(
+        plan_pointwise
+    )
 
 
 def _check_tensors(**tensors: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fusedact import functional
 from fusedact.activations import ActivationLike, resolve
 from fusedact.compat import GLOBAL_HOOKS, has_hooks
+from fusedact.dispatch import on_dimension_1
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
 from fusedact.ir import Factor
 
@@ -110,7 +111,7 @@ class FusedLinear(_FusedLayer):
     ) -> Tensor:
         slope = self.prelu_weight
         if slope is not None and self._slope_on_dim_1 and input.dim() != 2:
-            slope = functional.on_dimension_1(slope, input.dim())
+            slope = on_dimension_1(slope, input.dim())
         return functional.linear(
             input,
             self.weight,

@@ -97,7 +97,7 @@ def test_a_wrong_gradient_fails_the_run(example, folder, monkeypatch):
 
 
 def test_a_backward_without_the_matmul_kernel_fails_the_run(example, folder, monkeypatch):
-    monkeypatch.setattr("fusedact.policy.cost.LARGEST_BACKWARD_EPILOGUE", 0)
+    monkeypatch.setattr("fusedact.policy.gpu_rules.LARGEST_BACKWARD_EPILOGUE", 0)
     with pytest.raises(SystemExit, match=r"^Failed: matmul_\w+ did not run in backward\.$"):
         example("--model", folder, "--steps", 1)
 

@@ -34,7 +34,8 @@ class Definition:
     cheap: bool = False  # a few instructions, as the fast forms are; the others get smaller tiles
     check: Callable[..., None] | None = None  # raises ValueError for parameters that make no sense
     variant: Callable[..., Definition | None] | None = None  # another definition for some parameters
-    finer: Definition | None = None  # for the activation alone in 16 bits, if a rounded output would cost accuracy
+    from_input: Definition | None = None  # the same, saving the input, where PyTorch's op does and `saves` does not
+    in_place_saves_output: bool = False  # unlike the op itself, PyTorch's in-place form of it keeps its output
     digest: str = ""  # of a user's definition, so that compile caches notice when it changes
 
 

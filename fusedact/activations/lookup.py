@@ -26,6 +26,7 @@ class Activation:
 
     definition: Definition
     values: tuple[float, ...]
+    in_place: bool = False  # it stands for PyTorch's in-place form, and that keeps its output
 
     @property
     def name(self) -> str:
@@ -40,6 +41,12 @@ class Activation:
         """What the derivative is computed from: "input", "output" or "nothing"."""
         return self.definition.saves
 
+    @property
+    def as_result(self) -> Activation:
+        """The form for an op that ends in it. Backward may read the result only where PyTorch forbids editing that."""
+        from_input = self.definition.from_input
+        return self if from_input is None or self.in_place else Activation(from_input, self.values)
+
     def __str__(self) -> str:
         params = ", ".join(f"{name}={value:g}" for name, value in self.params.items())
         return f"{self.name}({params})" if params else self.name
@@ -48,7 +55,7 @@ class Activation:
         return f"Activation({self})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return bind, (self.name, self.values)
+        return bind, (self.name, self.values, self.in_place)
 
 
 ActivationLike = str | Activation | nn.Module | None
@@ -83,13 +90,14 @@ def activation(name: str, **params: float | None) -> Activation:
     return bind(name, tuple([float(given.get(key, default)) for key, default in defaults.items()]))
 
 
-def bind(name: str, values: tuple[float, ...]) -> Activation:
+def bind(name: str, values: tuple[float, ...], in_place: bool = False) -> Activation:
     """The activation of this name, with every parameter given in order."""
     definition = _find(name)
     if definition.check is not None:
         definition.check(*values)
     variant = None if definition.variant is None else definition.variant(*values)
-    return Activation(definition if variant is None else variant, values)
+    definition = definition if variant is None else variant
+    return Activation(definition, values, in_place and definition.in_place_saves_output)
 
 
 def resolve(spec: ActivationLike) -> Activation:
@@ -113,7 +121,7 @@ def resolve(spec: ActivationLike) -> Activation:
             for key, value in params.items():
                 if value is None:  # which `activation` would read as the default, and the module refuses
                     raise TypeError(f"An nn.{type(spec).__name__}'s {key} must be a number, got None")
-            return activation(definition.name, **params)
+            return bind(definition.name, activation(definition.name, **params).values, getattr(spec, "inplace", False))
     raise TypeError(
         "activation must be None, a name, an Activation or one of torch.nn's elementwise activation modules, "
         f"got {type(spec).__name__}"

@@ -154,21 +154,21 @@ def _relu6(z: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _relu6_backward(dy: tl.tensor, y: tl.tensor) -> tl.tensor:
-    return clamp_backward(dy, y, 0.0, 6.0)
+def _relu6_backward(dy: tl.tensor, saved: tl.tensor) -> tl.tensor:
+    return clamp_backward(dy, saved, 0.0, 6.0)
 
 
-declare(
+_RELU6_FROM_INPUT = Definition(
     "relu6",
     F.relu6,
     _relu6,
     _relu6_backward,
-    lambda dy, y: aten.hardtanh_backward(dy, y, 0, 6),
-    saves="output",
+    lambda dy, saved: aten.hardtanh_backward(dy, saved, 0, 6),
     inplace=lambda z: F.hardtanh_(z, 0, 6),
     module=nn.ReLU6,
     cheap=True,
 )
+TABLE["relu6"] = replace(_RELU6_FROM_INPUT, saves="output", from_input=_RELU6_FROM_INPUT)
 
 
 @jit
@@ -182,20 +182,24 @@ def _leaky_backward(dy: tl.tensor, saved: tl.tensor, slope: tl.tensor) -> tl.ten
 
 
 def _declare_leaky(name: str, defaults: dict[str, float], module: type[nn.Module] | None) -> None:
-    from_output = declare(
+    from_input = Definition(
         name,
         F.leaky_relu,
         _leaky,
         _leaky_backward,
         lambda dy, saved, slope: aten.leaky_relu_backward(dy, saved, slope, False),
-        saves="output",
         defaults=defaults,
         inplace=F.leaky_relu_,
         module=module,
         cheap=True,
-        variant=lambda slope: from_input if slope <= 0 else None,  # only a positive slope keeps the input's sign
     )
-    from_input: Definition = replace(from_output, saves="input")
+    TABLE[name] = replace(
+        from_input,
+        saves="output",
+        variant=lambda slope: from_input if slope <= 0 else None,  # only a positive slope keeps the input's sign
+        from_input=from_input,
+        in_place_saves_output=True,
+    )
 
 
 _declare_leaky("leaky_relu", {"negative_slope": 0.01}, nn.LeakyReLU)
@@ -254,7 +258,8 @@ TABLE["elu"] = replace(
     gradient=lambda dy, y, alpha: aten.elu_backward(dy, alpha, 1, 1, True, y),
     saves="output",
     variant=lambda alpha: _ELU_FROM_INPUT if alpha < 0 else None,  # a positive output can come from either side
-    finer=_ELU_FROM_INPUT,  # y + alpha cancels as y nears -alpha
+    from_input=_ELU_FROM_INPUT,
+    in_place_saves_output=True,
 )
 
 
@@ -287,7 +292,8 @@ TABLE["selu"] = replace(
     backward=_selu_backward,
     gradient=lambda dy, y: aten.elu_backward(dy, _SELU_SCALED_ALPHA / _SELU_SCALE, _SELU_SCALE, 1, True, y),
     saves="output",
-    finer=_SELU_FROM_INPUT,  # as for elu
+    from_input=_SELU_FROM_INPUT,
+    in_place_saves_output=True,
 )
 
 

@@ -10,27 +10,26 @@ import torch
 from torch import Tensor
 
 from fusedact import compat
-from fusedact.ir import RESULT
 from fusedact.ir.backward import Named
-from fusedact.ops.base import Argument, Means, Op, Problem
+from fusedact.ops.base import Argument, Op, Problem
 from fusedact.ops.block import Block
-from fusedact.ops.gating import GatedActivation
+from fusedact.ops.pointwise import GATED_ACTIVATION
 from fusedact.policy.plan import Plan
-from fusedact.policy.routing import is_plain
 
 Context = Any  # autograd's `ctx`, which takes any attribute
 Gradients = Sequence[Tensor | None]
 
 
 class FusedFunction(torch.autograd.Function):
-    """`apply(plan, *arguments)` returns the op's result and then its hidden outputs.
+    """`apply(plan, *arguments)` returns the op's results and then its hidden outputs.
 
-    Whatever forward computes for backward is an output, so that it has a history when backward is differentiated.
+    Whatever forward computes for backward is an output, so that it has a history when backward is differentiated. For
+    the same reason, the copies that backward reads of some operands are made outside, and follow the op's arguments.
     """
 
     @staticmethod
     def forward(ctx: Context, plan: Plan, *arguments: Argument) -> tuple[Tensor, ...]:
-        outputs = plan.forward(*arguments)
+        outputs = plan.forward(*arguments[: len(plan.arguments)])
         ctx.plan = plan
         save(ctx, plan.pick_saved((*arguments, *outputs)), outputs[0])
         return tuple(outputs)
@@ -44,12 +43,25 @@ class FusedFunction(torch.autograd.Function):
 
 def _backward(ctx: Context, grads: Gradients) -> tuple[Tensor | None, ...]:
     plan: Plan = ctx.plan
-    saved, dy = restore(ctx, plan.saved), first_order(grads)
-    if dy is not None and is_plain(dy) and not compat.dispatch_mode_count():
-        gradients = plan.backward(saved, dy)
+    saved, of_results = restore(ctx, plan.saved), first_order(plan.problem, grads)
+    if of_results and all(map(compat.is_plain, of_results.values())) and not compat.dispatch_mode_count():
+        gradients = plan.backward(saved, of_results)
     else:
         gradients = differentiable_gradients(plan.problem, saved, grads)
-    return None, *map(gradients.get, plan.arguments)
+    if plan.may_share_gradients and not torch.is_grad_enabled():
+        unshare(gradients, grads)
+    return None, *map(gradients.get, plan.arguments), *[None] * len(plan.copied)
+
+
+def unshare(gradients: Named, grads: Gradients) -> None:
+    """Copy each gradient that is another tensor over the same memory as one of `grads` or as another gradient.
+
+    Autograd would adopt both as `.grad`, and then add to both. One tensor that is returned twice, it copies by itself.
+    """
+    owners = {grad.untyped_storage(): grad for grad in grads if grad is not None and compat.has_storage(grad)}
+    for name, gradient in gradients.items():
+        if compat.has_storage(gradient) and owners.setdefault(gradient.untyped_storage(), gradient) is not gradient:
+            gradients[name] = gradient.clone()
 
 
 def _is_compiled_autograd(ctx: Context) -> bool:
@@ -93,42 +105,51 @@ class GatedActivationFunction(FusedFunction):
 def _function_of(op: Op) -> type[FusedFunction]:
     if isinstance(op, Block):
         return FusedBlockFunction
-    return GatedActivationFunction if isinstance(op, GatedActivation) else FusedLayerFunction
+    return GatedActivationFunction if op is GATED_ACTIVATION else FusedLayerFunction
 
 
-def runner(plan: Plan) -> Callable[..., Tensor]:
-    """The plan as a function from the op's arguments to its result."""
+def runner(plan: Plan) -> Callable[..., Any]:
+    """The plan as a function from the op's arguments to its result, or to a tuple of several."""
     # Function.apply's own Python only serves torch.func, whose calls never have a plan.
     apply = super(torch.autograd.Function, _function_of(plan.problem.op)).apply  # type: ignore[misc]
-    run = partial(apply, plan) if plan.problem.training else plan.forward
-    return lambda *arguments: run(*arguments)[0]
+    run, count = partial(apply, plan) if plan.problem.training else plan.forward, len(plan.problem.op.results)
+    results = 0 if count == 1 else slice(count)
+    if not plan.copied:
+        return lambda *arguments: run(*arguments)[results]
+    copied = plan.problem.op.picker(plan.copied)
+    return lambda *arguments: run(*arguments, *[operand.clone() for operand in copied(arguments)])[results]
 
 
-def first_order(grads: Gradients) -> Tensor | None:
-    """The result's gradient, if nothing differentiates this backward and it is not part of a double backward."""
-    dy, *hidden = grads
-    differentiated = torch.is_grad_enabled() or compat.may_be_transformed()
-    return None if differentiated or any(grad is not None for grad in hidden) else dy
+def first_order(problem: Problem, grads: Gradients) -> Named | None:
+    """The results' gradients, if each has one, nothing differentiates this backward and it is not part of a second."""
+    results = problem.op.results
+    if torch.is_grad_enabled() or compat.may_be_transformed():
+        return None
+    named = {name: grad for name, grad in zip(problem.output_names, grads) if grad is not None}
+    return named if tuple(named) == results else None
 
 
 def differentiable_gradients(problem: Problem, saved: Named, grads: Gradients) -> Named:
     named = {name: grad for name, grad in zip(problem.output_names, grads) if grad is not None}
     if not named:
         return {}
-    if RESULT not in named:
-        named[RESULT] = problem.result.empty(problem.device).zero_()
-    return problem.op.backward(problem, Means())(saved, named)
+    for name in problem.op.results:
+        if name not in named:
+            named[name] = problem.written[name].empty(problem.device).zero_()
+    return problem.op.backward(problem)(saved, named)
 
 
-# A checkpoint that is recomputed on the other side of `options` pairs the saved tensors of two different graphs. With
-# square shapes its own check would not notice, and the gradients would be wrong. So a tensor of a shape that plain
-# PyTorch ops do not save goes first.
+# If a checkpoint's recomputation is fused where its forward was not, it pairs the saved tensors of different graphs.
+# With square shapes its own check would not notice, and the gradients would be wrong. So a tensor of a shape that plain
+# PyTorch ops do not save goes first. An op that saves nothing must not make a checkpoint run it again, and has none.
 _MARKER_SHAPE = (1,) * 7
 
 
 def save(ctx: Context, tensors: Sequence[Tensor], result: Tensor) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(_marker(result.dtype, result.device) if type(result) is Tensor else None, *tensors)
+    ctx.save_for_backward(
+        _marker(result.dtype, result.device) if tensors and type(result) is Tensor else None, *tensors
+    )
 
 
 def restore(ctx: Context, names: Sequence[str]) -> Named:

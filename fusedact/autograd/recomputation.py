@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from fusedact.autograd.function import Context, FusedFunction, save
-from fusedact.compat import is_recomputing
+from fusedact.backends.candidate import Halves
 from fusedact.ir import RESULT
 from fusedact.ir.backward import Named
-from fusedact.ops.base import Argument, Halves
-from fusedact.ops.block import HIDDEN, Block
+from fusedact.ops.base import Argument
+from fusedact.ops.block import Block
+from fusedact.ops.block_backward import HIDDEN
 from fusedact.policy.plan import Plan
 
 Run = Callable[..., Tensor]
@@ -55,7 +56,7 @@ class _Finish(torch.autograd.Function):
 
 
 def stopping_early(run: Run, plan: Plan, halves: Halves) -> Run:
-    """`run`, which skips what a recomputation does not need. The `halves` are called only if the op is a block."""
+    """`run` for a recomputation, which may skip the last product. The `halves` are called only if the op is a block."""
     problem = plan.problem
     needed = {name for name in problem.written if name in plan.saved}
 
@@ -69,10 +70,9 @@ def stopping_early(run: Run, plan: Plan, halves: Halves) -> Run:
         placeholder, *_ = _Save.apply(computed, plan, *arguments)
         return _Finish.apply(placeholder, partial(halves.last, computed[HIDDEN], *arguments))
 
-    if problem.training and problem.op.has_products and not needed:
-        recompute = whole_op_last
-    elif problem.training and isinstance(problem.op, Block) and needed.issubset(problem.op.first_outputs(problem)):
-        recompute = last_layer_last
-    else:
+    if not plan.saved or not problem.op.has_products or len(problem.op.results) > 1:
         return run
-    return lambda *arguments: (recompute if is_recomputing() else run)(*arguments)
+    if not needed:
+        return whole_op_last
+    is_block = isinstance(problem.op, Block) and needed.issubset(problem.op.first_outputs(problem))
+    return last_layer_last if is_block else run

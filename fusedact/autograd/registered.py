@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,39 +19,22 @@ from torch.utils.flop_counter import register_flop_formula
 
 from fusedact import compat
 from fusedact.activations import Activation, bind
-from fusedact.autograd.function import Context, Gradients, differentiable_gradients, first_order, restore, save
+from fusedact.autograd.function import Context, Gradients, differentiable_gradients, first_order, restore, save, unshare
+from fusedact.backends.candidate import Halves
 from fusedact.backends.vendor import cudnn
 from fusedact.ir import Operand
-from fusedact.ir.layout import Layout
-from fusedact.ops.base import FUSED_DTYPES, Argument, Halves, Op, Problem, conform, picker
+from fusedact.ir.layout import Layout, conform
+from fusedact.ops.base import FUSED_DTYPES, Argument, Op, Problem, picker
 from fusedact.ops.block import Block
-from fusedact.ops.convolution import CONVOLUTIONS
-from fusedact.ops.gating import GATED_ACTIVATION
-from fusedact.ops.matmul import LINEAR_OP, MATMUL
-from fusedact.ops.mlp import GATED_MLP, MLP
-from fusedact.ops.norm import BatchNorm, GroupNorm
-from fusedact.ops.pointwise import APPLY_ACTIVATION, BIAS_ACTIVATION
+from fusedact.ops.table import OPS, Family
 from fusedact.policy.decision import Decision, choose
 from fusedact.policy.options import STATE, log
 from fusedact.policy.plan import Plan
-from fusedact.policy.routing import allows_tf32, is_plain, needs_grad
+from fusedact.policy.routing import allows_tf32, needs_grad
 from fusedact.version import __version__
 
-# An op that has a geometry is listed as its class.
-_FAMILIES: list[Op | type[Op]] = [
-    LINEAR_OP,
-    MATMUL,
-    BIAS_ACTIVATION,
-    APPLY_ACTIVATION,
-    *CONVOLUTIONS,
-    MLP,
-    GATED_MLP,
-    GATED_ACTIVATION,
-    BatchNorm,
-    GroupNorm,
-]
-_OPS = {op.name: op for op in _FAMILIES}
-_BLOCKS = {op.name: op for op in _FAMILIES if isinstance(op, Block)}
+_BLOCKS = {name: op for name, op in OPS.items() if isinstance(op, Block)}
+_DTYPES = (*FUSED_DTYPES, torch.int64)
 _library = torch.library.Library("fusedact", "DEF")
 
 Layouts = Sequence[Layout | None]
@@ -62,49 +45,54 @@ class Settings(NamedTuple):
     """The arguments that follow an op's operands."""
 
     numbers: list[float]
-    geometry: list[int]
+    attributes: list[int]
     activation: str
     params: list[float]
+    in_place: bool
     stamp: str  # changes with the release and with a user's definition, so that no compile cache serves a stale graph
     route: str
     needs_grad: list[bool]
 
     def bound(self, name: str) -> tuple[Op, Activation]:
-        family = _OPS[name]
-        op = family if isinstance(family, Op) else family.from_geometry(self.geometry)
-        return op, bind(self.activation, tuple(self.params))
+        family = OPS[name]
+        op = family if isinstance(family, Op) else family.from_attributes(self.attributes)
+        return op, bind(self.activation, tuple(self.params), self.in_place)
 
     def problem(self, name: str, layouts: Layouts, device: torch.device) -> Problem:
         op, activation = self.bound(name)
         return op.problem(activation, layouts, self.needs_grad, device, allows_tf32(op))
 
 
-_SETTINGS = "float[] numbers, int[] geometry, str activation, float[] params, str stamp, str route, bool[] needs_grad"
+_SETTINGS = (
+    "float[] numbers, int[] attributes, str activation, float[] params, bool in_place, str stamp, str route, "
+    "bool[] needs_grad"
+)
 
 
-def _settings(op: Op, activation: Activation, numbers: list[float], wanted: list[bool]) -> Settings:
-    stamp = __version__ + activation.definition.digest
-    return Settings(numbers, op.geometry, activation.name, list(activation.values), stamp, STATE.route, wanted)
+def _settings(op: Op, activation: Activation, numbers: list[float], wanted: list[bool], route: str) -> Settings:
+    stamp, params = __version__ + activation.definition.digest, list(activation.values)
+    return Settings(numbers, op.attributes, activation.name, params, activation.in_place, stamp, route, wanted)
 
 
-def call_registered(op: Op, activation: Activation, *arguments: Argument) -> Tensor:
+def call_registered(op: Op, activation: Activation, route: str, *arguments: Argument) -> Any:
     """Dynamo traces this."""
     operands, numbers = arguments[: len(op.operands)], list(arguments[len(op.operands) :])
-    overloads, settings = getattr(torch.ops.fusedact, op.name), _settings(op, activation, numbers, needs_grad(operands))
-    if is_dynamo_compiling() and op.has_products and any(settings.needs_grad):
+    overloads = getattr(torch.ops.fusedact, op.name)
+    settings = _settings(op, activation, numbers, needs_grad(operands), route)
+    if is_dynamo_compiling() and op.has_products and len(op.results) == 1 and any(settings.needs_grad):
         return overloads.divisible(*operands, *settings)
     outputs = overloads.default(*operands, *settings)
     updated = list(_updated(op, operands).values())
     for operand, value in zip(updated, outputs[len(outputs) - len(updated) :]):
         # PyTorch's norms leave their statistics' versions alone, and save them. A compiler must see the write, though.
-        (operand if is_dynamo_compiling() or not is_plain(operand) else operand.data).copy_(value.detach())
-    return outputs[0]
+        (operand if is_dynamo_compiling() or not compat.is_plain(operand) else operand.data).copy_(value.detach())
+    return outputs[0] if len(op.results) == 1 else tuple(outputs[: len(op.results)])
 
 
-def registered_halves(problem: Problem) -> Halves:
+def registered_halves(problem: Problem, route: str) -> Halves:
     """A block's halves, as a dispatch mode sees them. They have no gradients of their own."""
     op, half = problem.op, torch.ops.fusedact.block_half
-    settings = _settings(op, problem.activation, [], list(problem.needs_grad))
+    settings = _settings(op, problem.activation, [], list(problem.needs_grad), route)
     names = op.first_outputs(problem) if isinstance(op, Block) else {}
     return Halves(
         first=lambda *operands: dict(zip(names, half(op.name, None, operands, *settings))),
@@ -123,7 +111,8 @@ def _like(tensor: Tensor) -> Tensor:
 
 
 def _plan(problem: Problem, route: str) -> Plan:
-    return _cached_plan(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, cudnn.is_allowed())
+    threads = torch.get_num_threads()
+    return _cached_plan(problem, route, STATE.epoch, torch.backends.mkldnn.enabled, cudnn.is_allowed(), threads)
 
 
 @lru_cache(1024)
@@ -143,14 +132,14 @@ def register_divisible(divide: Callable[[Op, Activation, Sequence[Operand]], Ten
         y = divide(*Settings(*arguments[count:]).bound(name), arguments[:count])
         return getattr(torch.ops.fusedact, name).default(*arguments)[0] if y is None else y
 
-    for op in _FAMILIES:
+    for op in OPS.values():
         if op.has_products:
             _library.impl(
                 f"{op.name}.divisible", partial(expand, op.name, len(op.operands)), "CompositeImplicitAutograd"
             )
 
 
-def _register(family: Op | type[Op]) -> None:
+def _register(family: Family) -> None:
     name, operand_names = family.name, family.operands
 
     def parse(
@@ -185,12 +174,14 @@ def _register(family: Op | type[Op]) -> None:
         save(ctx, pick_saved((*operands, *output)), output[0])
 
     def backward(ctx: Context, grads: Gradients) -> tuple[Tensor | list[Tensor] | None, ...]:
-        problem, saved, dy = ctx.problem, restore(ctx, ctx.saved_names), first_order(grads)
-        if dy is not None and compat.has_storage(dy):  # vmap has no rule for our backward op
-            found = torch.ops.fusedact.backward(name, dy, [*saved.values()], _flatten(problem.layouts), *ctx.settings)
+        problem, saved, of_results = ctx.problem, restore(ctx, ctx.saved_names), first_order(ctx.problem, grads)
+        if of_results and all(map(compat.has_storage, of_results.values())):  # vmap has no rule for our backward op
+            tensors = [*of_results.values()], [*saved.values()]
+            found = torch.ops.fusedact.backward(name, *tensors, _flatten(problem.layouts), *ctx.settings)
             gradients = dict(zip(problem.wanted, found))
         else:
             gradients = differentiable_gradients(problem, saved, grads)
+            unshare(gradients, grads)
         # PyTorch takes an empty list for a list of tensors, and wants a list of gradients back.
         return *map(gradients.get, operand_names), *([] if setting == [] else None for setting in ctx.settings)
 
@@ -209,9 +200,7 @@ def _flatten(layouts: Layouts) -> list[int]:
     """Forward's layouts as integers, since backward is not handed the tensors that it has no use for."""
     flat: list[int] = []
     for layout in layouts:
-        flat += (
-            [len(layout.shape), FUSED_DTYPES.index(layout.dtype), *layout.shape, *layout.strides] if layout else [-1]
-        )
+        flat += [len(layout.shape), _DTYPES.index(layout.dtype), *layout.shape, *layout.strides] if layout else [-1]
     return flat
 
 
@@ -221,33 +210,37 @@ def _unflatten(flat: list[int]) -> Layouts:
         if rank < 0:
             layouts.append(None)
         else:
-            dtype = FUSED_DTYPES[next(items)]
+            dtype = _DTYPES[next(items)]
             layouts.append(Layout(tuple(islice(items, rank)), tuple(islice(items, rank)), dtype))
     return layouts
 
 
-def _backward(name: str, dy: Tensor, saved: list[Tensor], layouts: list[int], *rest: Argument) -> list[Tensor]:
+def _backward(name: str, grads: list[Tensor], saved: list[Tensor], layouts: list[int], *rest: Argument) -> list[Tensor]:
     settings = Settings(*rest)
-    plan = _plan(settings.problem(name, _unflatten(layouts), dy.device), settings.route)
+    plan = _plan(settings.problem(name, _unflatten(layouts), grads[0].device), settings.route)
     with torch.no_grad():
-        gradients = plan.backward(dict(zip(plan.saved, saved)), dy)
+        gradients = plan.backward(dict(zip(plan.saved, saved)), dict(zip(plan.problem.op.results, grads)))
     results: list[Tensor] = []
     for operand, layout in plan.problem.wanted.items():
         gradient = conform(gradients[operand], layout.like())
-        aliased = any(gradient.untyped_storage() is other.untyped_storage() for other in (dy, *results))
+        aliased = any(gradient.untyped_storage() is other.untyped_storage() for other in (*grads, *results))
         results.append(gradient.clone() if aliased else gradient)
     return results
 
 
-def _fake_backward(name: str, dy: Tensor, saved: list[Tensor], layouts: list[int], *rest: Argument) -> list[Tensor]:
+def _fake_backward(
+    name: str, grads: list[Tensor], saved: list[Tensor], layouts: list[int], *rest: Argument
+) -> list[Tensor]:
     needed = Settings(*rest).needs_grad
-    return [layout.like().empty(dy.device) for layout, wanted in zip(_unflatten(layouts), needed) if layout and wanted]
+    return [
+        layout.like().empty(grads[0].device) for layout, wanted in zip(_unflatten(layouts), needed) if layout and wanted
+    ]
 
 
 def _backward_flops(
-    name: str, dy: Tensor, saved: list[Tensor], layouts: list[int], *rest: Argument, **_: object
+    name: str, grads: list[Tensor], saved: list[Tensor], layouts: list[int], *rest: Argument, **_: object
 ) -> float:
-    problem = Settings(*rest).problem(name, _unflatten(layouts), dy.device)
+    problem = Settings(*rest).problem(name, _unflatten(layouts), grads[0].device)
     return problem.op.backward_flops(problem)
 
 
@@ -282,11 +275,11 @@ def _register_half() -> None:
 
 _register_half()
 _library.define(
-    f"backward(str op, Tensor dy, Tensor?[] saved, SymInt[] layouts, {_SETTINGS}) -> Tensor[]",
+    f"backward(str op, Tensor[] grads, Tensor?[] saved, SymInt[] layouts, {_SETTINGS}) -> Tensor[]",
     tags=torch.Tag.pt2_compliant_tag,
 )
 _library.impl("backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("fusedact::backward", _fake_backward, lib=_library)
 register_flop_formula(torch.ops.fusedact.backward, get_raw=True)(_backward_flops)
-for _family in _FAMILIES:
+for _family in OPS.values():
     _register(_family)

@@ -7,7 +7,6 @@ The tensors after the weight take any shape that broadcasts to the output, and t
 """
 
 from fusedact.functional.blocks import gated_activation, gated_mlp, mlp
-from fusedact.functional.calling import on_dimension_1
 from fusedact.functional.convolutions import (
     conv1d,
     conv2d,
@@ -37,5 +36,4 @@ __all__ = [
     "linear",
     "matmul",
     "mlp",
-    "on_dimension_1",
 ]

@@ -8,8 +8,8 @@ from torch import Tensor
 from fusedact.activations import ActivationLike
 from fusedact.dispatch import dispatch
 from fusedact.ir import Factor
-from fusedact.ops.gating import GATED_ACTIVATION
-from fusedact.ops.mlp import GATED_MLP, MLP
+from fusedact.ops.block import GATED_MLP, MLP
+from fusedact.ops.pointwise import GATED_ACTIVATION
 
 
 def mlp(
@@ -111,4 +111,4 @@ def gated_activation(gate: Tensor, up: Tensor, *, activation: ActivationLike = "
     if isinstance(gate, Tensor) and isinstance(up, Tensor) and gate.dtype != up.dtype:
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = gate.to(dtype), up.to(dtype)
-    return dispatch(GATED_ACTIVATION, activation, (gate, up))
+    return dispatch(GATED_ACTIVATION, activation, (gate, None, None, up))

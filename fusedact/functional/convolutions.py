@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusedact.activations import ActivationLike
-from fusedact.functional.calling import call_layer
+from fusedact.dispatch import dispatch
 from fusedact.ir import Factor
 from fusedact.ops.convolution import (
-    Conv1d,
-    Conv2d,
-    Conv3d,
-    ConvTranspose1d,
-    ConvTranspose2d,
-    ConvTranspose3d,
-    DepthwiseConv2d,
+    CONV1D,
+    CONV2D,
+    CONV3D,
+    CONV_TRANSPOSE1D,
+    CONV_TRANSPOSE2D,
+    CONV_TRANSPOSE3D,
+    DEPTHWISE_CONV2D,
 )
 
 PerAxis = int | Sequence[int]
@@ -54,7 +54,7 @@ def conv1d(
         tensor([[1., 3., 0.]])
     """
     operands = input, weight, bias, scale, residual, prelu_weight, output_scale, output_residual
-    return call_layer(Conv1d.of(stride, padding, dilation, groups), activation, operands)
+    return dispatch(CONV1D.of(stride, padding, dilation, groups), activation, operands)
 
 
 def conv2d(
@@ -110,7 +110,7 @@ def conv2d(
         True
     """
     operands = input, weight, bias, scale, residual, prelu_weight, output_scale, output_residual
-    return call_layer(Conv2d.of(stride, padding, dilation, groups), activation, operands)
+    return dispatch(CONV2D.of(stride, padding, dilation, groups), activation, operands)
 
 
 def conv3d(
@@ -142,7 +142,7 @@ def conv3d(
         torch.Size([2, 16, 4, 4, 4])
     """
     operands = input, weight, bias, scale, residual, prelu_weight, output_scale, output_residual
-    return call_layer(Conv3d.of(stride, padding, dilation, groups), activation, operands)
+    return dispatch(CONV3D.of(stride, padding, dilation, groups), activation, operands)
 
 
 def depthwise_conv2d(
@@ -173,7 +173,7 @@ def depthwise_conv2d(
         torch.Size([2, 16, 5, 4])
     """
     operands = input, weight, bias, scale, residual, prelu_weight, output_scale, output_residual
-    return call_layer(DepthwiseConv2d.of(stride, padding, dilation, 0), activation, operands)
+    return dispatch(DEPTHWISE_CONV2D.of(stride, padding, dilation, 0), activation, operands)
 
 
 def conv_transpose1d(
@@ -206,7 +206,7 @@ def conv_transpose1d(
         tensor([[1., 1., 0., 0., 3., 3.]])
     """
     operands = input, weight, bias, scale, residual, prelu_weight, output_scale, output_residual
-    return call_layer(ConvTranspose1d.of(stride, padding, output_padding, groups, dilation), activation, operands)
+    return dispatch(CONV_TRANSPOSE1D.of(stride, padding, output_padding, groups, dilation), activation, operands)
 
 
 def conv_transpose2d(
@@ -253,7 +253,7 @@ def conv_transpose2d(
         torch.Size([2, 8, 8, 8])
     """
     operands = input, weight, bias, scale, residual, prelu_weight, output_scale, output_residual
-    return call_layer(ConvTranspose2d.of(stride, padding, output_padding, groups, dilation), activation, operands)
+    return dispatch(CONV_TRANSPOSE2D.of(stride, padding, output_padding, groups, dilation), activation, operands)
 
 
 def conv_transpose3d(
@@ -286,4 +286,4 @@ def conv_transpose3d(
         torch.Size([1, 4, 4, 6, 8])
     """
     operands = input, weight, bias, scale, residual, prelu_weight, output_scale, output_residual
-    return call_layer(ConvTranspose3d.of(stride, padding, output_padding, groups, dilation), activation, operands)
+    return dispatch(CONV_TRANSPOSE3D.of(stride, padding, output_padding, groups, dilation), activation, operands)

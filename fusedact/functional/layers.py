@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedact.activations import ActivationLike, resolve
 from fusedact.activations import activation as with_params
-from fusedact.functional.calling import call_layer
+from fusedact.dispatch import dispatch
 from fusedact.ir import Factor
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
 from fusedact.ops.pointwise import APPLY_ACTIVATION, BIAS_ACTIVATION
@@ -59,7 +59,7 @@ def linear(
         True
     """
     operands = input, weight, bias, scale, residual, prelu_weight, output_scale, output_residual
-    return call_layer(LINEAR_OP, activation, operands)
+    return dispatch(LINEAR_OP, activation, operands)
 
 
 def matmul(
@@ -89,7 +89,7 @@ def matmul(
         True
     """
     operands = input, other, bias, scale, residual, prelu_weight, output_scale, output_residual
-    return call_layer(MATMUL, activation, operands)
+    return dispatch(MATMUL, activation, operands)
 
 
 def bias_activation(
@@ -111,7 +111,7 @@ def bias_activation(
         >>> fusedact.bias_activation(torch.tensor([[1.0, 2.0]]), torch.tensor([-3.0, 3.0]), activation="relu")
         tensor([[0., 5.]])
     """
-    return call_layer(BIAS_ACTIVATION, activation, (input, None, bias, prelu_weight))
+    return dispatch(BIAS_ACTIVATION, activation, (input, None, bias, prelu_weight))
 
 
 def apply_activation(
@@ -142,7 +142,7 @@ def apply_activation(
             activation = with_params(named.name, **dict.fromkeys(named.params, leakyrelu_alpha))
     if isinstance(x, Tensor) and isinstance(prelu_weight, Tensor):
         x = _grown(x, prelu_weight.shape)
-    return call_layer(APPLY_ACTIVATION, activation, (x, None, None, prelu_weight))
+    return dispatch(APPLY_ACTIVATION, activation, (x, None, None, prelu_weight))
 
 
 def _grown(x: Tensor, shape: Sequence[int]) -> Tensor:

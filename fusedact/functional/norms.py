@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import ActivationLike
+from fusedact.dispatch import dispatch
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
-from fusedact.functional.calling import call_layer
 from fusedact.ir import Factor
 from fusedact.ops.base import FUSED_DTYPES
 from fusedact.ops.norm import BatchNorm, GroupNorm
@@ -74,8 +74,8 @@ def batch_norm(
     rest = weight, bias, running_mean, running_var, residual, prelu_weight, output_scale, output_residual
     op = BatchNorm(_spatial_dims(input), training)
     if isinstance(input, Tensor) and input.dim() == 1 and input.numel() == 0:  # PyTorch takes it as having no channels
-        return call_layer(op, activation, (input.view(0, 0), *rest), (momentum, eps)).view(0)
-    return call_layer(op, activation, (input, *rest), (momentum, eps))
+        return dispatch(op, activation, (input.view(0, 0), *rest), (momentum, eps)).view(0)
+    return dispatch(op, activation, (input, *rest), (momentum, eps))
 
 
 def group_norm(
@@ -100,8 +100,7 @@ def group_norm(
     many groups as channels, this is InstanceNorm. The other arguments, and what backward keeps, are as in `batch_norm`.
 
     Returns:
-        A tensor of the input's shape. The fused routes keep channels_last, which PyTorch does only on a CPU. Under a
-        GPU's autocast the result is float32, as PyTorch's is.
+        A tensor of the input's shape. Under a GPU's autocast it is float32, as PyTorch's is.
 
     Raises:
         ValueError: `num_groups` does not divide the channels, the shapes or the devices do not fit, or the activation
@@ -121,7 +120,7 @@ def group_norm(
         weight, bias = [x.float() if isinstance(x, Tensor) and x.dtype in FUSED_DTYPES else x for x in (weight, bias)]
     operands = input, weight, bias, residual, prelu_weight, output_scale, output_residual
     op = GroupNorm(_spatial_dims(input), int(num_groups), widens)
-    return call_layer(op, activation, operands, (_number("group_norm", "eps", eps),))
+    return dispatch(op, activation, operands, (_number("group_norm", "eps", eps),))
 
 
 def _spatial_dims(input: object) -> int:

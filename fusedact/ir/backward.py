@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Generic
 
 from torch import Tensor
 
-from fusedact.ir.graph import EpilogueGraph, Load, Product, Store, Sum, Value
+from fusedact.ir.graph import EpilogueGraph, Load, Product, Renderer, Store, Sum, Tensors, Value
 from fusedact.ir.layout import Layout
 from fusedact.ir.sequence import Epilogue, Link, Values
 from fusedact.ir.stage import T
-from fusedact.triton_kernels.common.binding import Tensors
-from fusedact.triton_kernels.common.pointwise import plan_pointwise
 
 Named = dict[str, Tensor]
 
@@ -74,8 +72,7 @@ def summed(gradients: Iterable[tuple[str, Tensor]], wanted: Mapping[str, Layout]
 class GradientGraph:
     """The kernel's form of `summed`. Nothing is written twice: gradients that are the same share one tensor.
 
-    The gradients named in `stored` have the output's shape. The others are sums, if only over no axis. `given` is a
-    value that is in memory already.
+    A gradient of the output's shape is stored, and any other is a sum. `given` is a value that is in memory already.
     """
 
     def __init__(
@@ -83,15 +80,13 @@ class GradientGraph:
         gradients: Mapping[str, Value],
         wanted: Mapping[str, Layout],
         output: Layout,
-        stored: Container[str],
         *,
         given: Store | None = None,
     ) -> None:
-        in_memory = [given, *(Store(gradients[name], x.dtype) for name, x in wanted.items() if name in stored)]
         results: dict[str, Store | Sum] = {}
         for name, target in wanted.items():
-            store = Store(gradients[name], target.dtype)
-            results[name] = store if target.shape == output.shape and store in in_memory else Sum(store.value, target)
+            value = gradients[name]
+            results[name] = Store(value, target.dtype) if target.shape == output.shape else Sum(value, target)
         distinct = [result for result in dict.fromkeys(results.values()) if result != given]
         stores, sums = [x for x in distinct if isinstance(x, Store)], [x for x in distinct if isinstance(x, Sum)]
         self.graph = EpilogueGraph(output, stores, sums)
@@ -106,44 +101,52 @@ class GradientGraph:
         """From what the kernel gave back, followed by the given tensor if there is one."""
         return {name: results[position] for name, position in self._positions.items()}
 
-    def in_one_pass(self, dy: Layout) -> Callable[[Tensor, Mapping[str, Tensor]], Named]:
+    def in_one_pass(
+        self, render: Renderer, dy: Layout, *, owns_dy: bool = False
+    ) -> Callable[[Tensor, Mapping[str, Tensor]], Named]:
         """From the given tensor `dy` and the saved ones to the gradients. It launches nothing if they all are `dy`."""
-        if not self.graph.stores and not self.graph.sums:
+        stores, sums = self.graph.stores, self.graph.sums
+        if not stores and not sums:
             return lambda dy, _: self.name([dy])
-        kernel = plan_pointwise([dy], self.graph)
-        return lambda dy, saved: self.name([*kernel((dy,), self.pick(saved)), dy])
+        kernel, returns_dy = render([dy], self.graph), len(stores) + len(sums) in self._positions.values()
+        overwrite = 0 if owns_dy and not returns_dy and stores and self.graph.output.to(stores[0].dtype) == dy else None
+        return lambda dy, saved: self.name([*kernel((dy,), self.pick(saved), overwrite), dy])
 
 
 class EpilogueBackward:
-    """From `dy` and the tensors named in `reads`, to the gradients whose layouts are `wanted`.
+    """From the gradient of an epilogue's result and the tensors named in `reads`, to the `wanted` gradients.
 
-    `stored` names the operands that always have the source's shape.
+    Each of its forms is a function of the saved tensors and the outputs' gradients, out of which it takes the result's.
     """
 
-    def __init__(
-        self,
-        epilogue: Epilogue,
-        wanted: Mapping[str, Layout],
-        reads: Iterable[str] | None = None,
-        stored: Iterable[str] = (),
-    ) -> None:
-        self.epilogue, self.wanted, self.stored = epilogue, wanted, [epilogue.source, *stored]
+    owns_dy = False  # nothing else reads the result's gradient, so a kernel may overwrite it
+
+    def __init__(self, epilogue: Epilogue, wanted: Mapping[str, Layout], reads: Iterable[str] | None = None) -> None:
+        self.epilogue, self.wanted = epilogue, wanted
         self.reads = epilogue.kept(wanted) if reads is None else list(reads)
-        self._planned = lru_cache(MAX_LAYOUTS)(self._plan)
 
-    def in_pytorch(self, dy: Tensor, saved: Mapping[str, Tensor], extra: Mapping[str, Tensor]) -> Named:
-        """As differentiable ops."""
-        return summed(walk_back(Values(self.epilogue, saved), dy, self.wanted, extra), self.wanted)
+    def walk(self, dy: T, saved: Mapping[str, T], extra: Mapping[str, T]) -> Iterator[tuple[str, T]]:
+        return walk_back(Values(self.epilogue, saved), dy, self.wanted, extra)
 
-    def in_triton(self, dy: Tensor, saved: Mapping[str, Tensor]) -> Named:
-        """In one pass, or none where every gradient is `dy` itself."""
-        return self._planned(Layout.of(dy), *[Layout.of(saved[name]) for name in self.reads])(dy, saved)
+    def in_pytorch(self, saved: Named, grads: Named) -> Named:
+        return summed(self.walk(grads.pop(self.epilogue.result), saved, grads), self.wanted)
 
-    def _plan(self, dy: Layout, *layouts: Layout) -> Callable[[Tensor, Mapping[str, Tensor]], Named]:
-        values: Values[Value] = Values(self.epilogue, {name: Load(name, x) for name, x in zip(self.reads, layouts)})
-        gradients = dict(walk_back(values, Product(), self.wanted, {}))
+    def rendered(self, render: Renderer) -> Callable[[Named, Named], Named]:
+        """In one pass, or none where every gradient is the result's own."""
+        planned = lru_cache(MAX_LAYOUTS)(partial(self._plan, render))
+
+        def run(saved: Named, grads: Named) -> Named:
+            dy = grads.pop(self.epilogue.result)
+            return planned(Layout.of(dy), *[Layout.of(saved[name]) for name in self.reads])(dy, saved)
+
+        return run
+
+    def _plan(self, render: Renderer, dy: Layout, *layouts: Layout) -> Callable[[Tensor, Mapping[str, Tensor]], Named]:
+        loads: dict[str, Value] = {name: Load(name, layout) for name, layout in zip(self.reads, layouts)}
+        gradients = dict(self.walk(Product(), loads, {}))
         given, source = Store(Product(), dy.dtype), self.wanted.get(self.epilogue.source)
         # The source's gradient goes on to a matmul or a convolution, so it sets the order in memory if it is written.
         written = source is not None and Store(gradients[self.epilogue.source], source.dtype) != given
         output = source if source is not None and written else dy.like()
-        return GradientGraph(gradients, self.wanted, output.to(dy.dtype), self.stored, given=given).in_one_pass(dy)
+        graph = GradientGraph(gradients, self.wanted, output.to(dy.dtype), given=given)
+        return graph.in_one_pass(render, dy, owns_dy=self.owns_dy)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from fusedact.activations import Definition
 from fusedact.ir.layout import Layout
+
+Tensors = tuple[Tensor, ...]
 
 
 class Primitive(Enum):
@@ -131,6 +134,18 @@ class EpilogueGraph:
         """The layouts of the output, the loads and the sums, each with the output's shape."""
         sums = [each.target.like() for each in self.sums]
         return [*(layout.expand(self.output.shape) for layout in (self.output, *sums)), *self.loaded]
+
+
+class Pass(Protocol):
+    """A kernel that runs a graph on tensors in memory. Its `inputs` are the products, and its `operands` the loads.
+
+    It gives back the stores and then the sums. `overwrite` picks the store that takes the first input's memory.
+    """
+
+    def __call__(self, inputs: Tensors, operands: Tensors, overwrite: int | None = None, /) -> list[Tensor]: ...
+
+
+Renderer = Callable[[Sequence[Layout], EpilogueGraph], Pass]  # how a back end makes one, from the inputs' layouts
 
 
 def _in_order(roots: Iterable[Value]) -> list[Value]:

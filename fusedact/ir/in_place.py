@@ -14,7 +14,7 @@ from fusedact.ir.stage import Stage, destination
 from fusedact.ir.stages import Add, Scale
 
 
-class Pass(NamedTuple):
+class InPlaceOp(NamedTuple):
     """One PyTorch op: `z = run(z, target, *operands)`, as in `Stage.in_place`."""
 
     run: Callable[..., Tensor]
@@ -23,7 +23,7 @@ class Pass(NamedTuple):
     output: str
 
 
-def plan_passes(epilogue: Epilogue, layouts: Mapping[str, Layout], preserved: Container[str]) -> list[Pass]:
+def plan_passes(epilogue: Epilogue, layouts: Mapping[str, Layout], preserved: Container[str]) -> list[InPlaceOp]:
     """`layouts` has those of the epilogue's values, and `preserved` names the ones that must not be overwritten."""
     passes, links = [], epilogue.links
     while links:
@@ -34,7 +34,7 @@ def plan_passes(epilogue: Epilogue, layouts: Mapping[str, Layout], preserved: Co
             _, addition, output = links.pop(0)
             run, operands = _scale_and_add, stage.operands + addition.operands
         overwrites = input not in preserved and layouts[input].dtype == layouts[output].dtype
-        passes.append(Pass(run, None if overwrites else layouts[output], operands, output))
+        passes.append(InPlaceOp(run, None if overwrites else layouts[output], operands, output))
     return passes
 
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusedact.compat import hollow_tensor, may_be_view
+
 VECTOR_BYTES = 16  # the widest load, and the alignment that TMA asks for
 
 
@@ -104,6 +106,51 @@ class Layout(NamedTuple):
     def empty(self, device: torch.device) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
+    def hollow(self, device: torch.device) -> Tensor:
+        """A tensor without memory, about which PyTorch can be asked."""
+        return hollow_tensor(self.shape, self.strides, self.dtype, device)
+
 
 def layout_of(tensor: Tensor | None) -> Layout | None:
     return None if tensor is None else Layout.of(tensor)
+
+
+def is_dense(layout: Layout, order: Sequence[int]) -> bool:
+    """Whether its elements lie without gaps, with the axes in this order."""
+    return layout.numel == 1 or layout.axes(order) == ((layout.numel, 1),)
+
+
+def channels_last_order(rank: int, channel: int = 1) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return [*range(channel), *range(channel + 1, rank), channel]
+
+
+def suggests_channels_last(layout: Layout) -> bool:
+    """PyTorch's test: the strides grow from the channels, through the spatial axes from last to first, to the batch."""
+    if layout.strides[1] == 0 or layout.numel == 0:
+        return False
+    reach = layout.strides[1]
+    for dim in reversed(channels_last_order(len(layout.shape))):
+        ambiguous = dim == 0 and reach == layout.strides[1]  # (N, 1, 1, 1), which counts as contiguous
+        if layout.strides[dim] < reach or ambiguous:
+            return False
+        reach = layout.strides[dim] * layout.shape[dim]
+    return True
+
+
+def is_dense_channels_last(layout: Layout) -> bool:
+    """For a convolution's weight, or a batch of its inputs or outputs."""
+    return is_dense(layout, channels_last_order(len(layout.shape)))
+
+
+def conform(tensor: Tensor, layout: Layout) -> Tensor:
+    """`tensor` with exactly these strides and not a view, which autograd would not let users modify in place."""
+    if tensor.stride() != layout.strides:
+        if any(size > 1 and a != b for size, a, b in zip(layout.shape, tensor.stride(), layout.strides)):
+            return layout.empty(tensor.device).copy_(tensor)
+        tensor = tensor.as_strided(layout.shape, layout.strides)
+    return tensor.detach() if may_be_view(tensor) else tensor
+
+
+def nbytes(*layouts: Layout | None) -> int:
+    return sum(layout.numel * layout.dtype.itemsize for layout in layouts if layout)

@@ -80,7 +80,13 @@ class Epilogue:
         recomputed = set()
         for (input, stage, output), input_gradient in self.backward_links(wanted):
             needs = stage.needs(input_gradient, stage.is_wanted(wanted))
-            names = [input] * needs.input + [output] * needs.output + list(stage.operands) * needs.operand
+            names = []
+            if needs.input:
+                names.append(input)
+            if needs.output:
+                names.append(output)
+            if needs.operand:
+                names += stage.operands
             kept += [name for name in names if name not in kept and name not in recomputed]
             if stage.recomputed and input in kept:
                 recomputed.add(output)

@@ -87,10 +87,6 @@ class Stage(ABC):
     def operand_gradient(self, dy: T, saved: Saved[T]) -> T:
         """In the shape of `dy`. The caller sums it over the axes along which the operand was broadcast."""
 
-    def is_slow_unfused(self, layouts: Mapping[str, Layout]) -> bool:
-        """Unfused, each stage costs a pass over `z`. A pass that broadcasts an operand uses narrow loads as well."""
-        return False
-
     def result_layout(self, z: Layout, layouts: Mapping[str, Layout]) -> Layout:
         """As everywhere in PyTorch, a scalar tensor does not promote a larger one."""
         if not self.promotes or (z.shape and not layouts[self.name].shape):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 
 import torch
 from torch import Tensor
 
 from fusedact import compat
 from fusedact.activations import Activation, resolve
-from fusedact.ir.graph import Activated, Apply, Primitive
+from fusedact.ir.graph import Activated, Apply, Primitive, Value
 from fusedact.ir.layout import Layout
 from fusedact.ir.stage import Needs, Saved, Stage, T, destination
 
@@ -38,9 +38,6 @@ class Scale(Stage):
     def operand_gradient(self, dy: T, saved: Saved[T]) -> T:
         return dy * saved.input
 
-    def is_slow_unfused(self, layouts: Mapping[str, Layout]) -> bool:
-        return not layouts[self.name].on_host
-
 
 class Add(Stage):
     """`z + bias`, or with `promotes`, `z + residual`."""
@@ -65,9 +62,6 @@ class Add(Stage):
     def operand_gradient(self, dy: T, saved: Saved[T]) -> T:
         return dy
 
-    def is_slow_unfused(self, layouts: Mapping[str, Layout]) -> bool:
-        return not self.promotes
-
 
 class Activate(Stage):
     """The call's activation, whose formulas are in its definition. The operand, if there is one, is PReLU's slope.
@@ -91,7 +85,7 @@ class Activate(Stage):
     def forward(self, z: T, *operands: T) -> T:
         if isinstance(z, Tensor):
             return self._definition.reference(z, *operands, *self._values)
-        return Apply(Activated(self._definition), (z, *operands), self._values)
+        return self._in_kernel(z, *operands)
 
     def in_place(self, z: Tensor, target: Layout | None, *operands: Tensor) -> Tensor:
         definition = self._definition
@@ -100,7 +94,9 @@ class Activate(Stage):
         return y.clone() if y is z and target is not None else y
 
     def needs(self, input_gradient: bool, operand_gradient: bool) -> Needs:
-        return Needs(input=self.activation.saves == "input", output=self.activation.saves == "output", operand=True)
+        # A user's activation has no PyTorch formula for its gradient, so autograd may have to find it from the input.
+        saves = "input" if self._definition.gradient is None else self.activation.saves
+        return Needs(input=saves == "input", output=saves == "output", operand=True)
 
     def input_gradient(self, dy: T, saved: Saved[T]) -> T:
         definition, slope = self._definition, [saved.operand] if self.operands else []
@@ -110,7 +106,7 @@ class Activate(Stage):
             point = self._point(dy, saved)
             in_place = definition.inplace_gradient if self.owns_gradient else None
             return (in_place or definition.gradient)(dy.to(point.dtype), point, *slope, *self._values)
-        return Apply(Activated(definition, backward=True), (dy, self._point(dy, saved), *slope), self._values)
+        return self._in_kernel(dy, self._point(dy, saved), *slope, backward=True)
 
     def operand_gradient(self, dy: T, saved: Saved[T]) -> T:
         if isinstance(dy, Tensor):
@@ -122,6 +118,9 @@ class Activate(Stage):
         if self.activation.saves == "nothing":
             return dy
         return saved.input if self.activation.saves == "input" else saved.output
+
+    def _in_kernel(self, *sources: Value, backward: bool = False) -> Value:
+        return Apply(Activated(self._definition, backward), sources, self._values)
 
     def _by_autograd(self, dy: Tensor, z: Tensor) -> Tensor:
         """For a user's activation, differentiate its reference. Registered ops run with autograd off."""

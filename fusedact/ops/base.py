@@ -10,23 +10,21 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fusedact.activations import Activation
-from fusedact.backends.vendor.kernels import PYTORCH_ONLY, Selectors
-from fusedact.backends.vendor.problem import VendorProblem
-from fusedact.compat import may_be_view
+from fusedact.compat import is_jit_tracing
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
-from fusedact.ir import Epilogue, Operand
+from fusedact.ir import RESULT, Activate, Epilogue, Operand
 from fusedact.ir.backward import Named
 from fusedact.ir.layout import Layout
-from fusedact.triton_kernels.common.launch import Gpu
-from fusedact.triton_kernels.common.tiling import RULES, Choice, Tiling
 
 FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 Shape = tuple[int, ...]
 Argument = Any  # of a call: an operand, or one of the numbers that follow them
 Item = TypeVar("Item")
+S = TypeVar("S", Tensor, Layout)
 Picker = Callable[[Sequence[Operand]], tuple[Tensor, ...]]
 
 
@@ -39,7 +37,7 @@ class Problem(NamedTuple):
     needs_grad: tuple[bool, ...]
     device: torch.device
     tf32: bool
-    outputs: tuple[Layout, ...]  # the result, then the hidden outputs, which forward writes for backward
+    outputs: tuple[Layout, ...]  # the results, then the hidden outputs, which forward writes for backward
     output_names: tuple[str, ...]
 
     @property
@@ -50,6 +48,11 @@ class Problem(NamedTuple):
     @property
     def factors(self) -> list[Layout]:
         return [self.operands[name] for name in self.op.factors]
+
+    @property
+    def floating(self) -> list[Layout]:
+        """The operands that are no indices."""
+        return [layout for name, layout in self.operands.items() if name not in self.op.integers]
 
     @property
     def wanted(self) -> dict[str, Layout]:
@@ -70,6 +73,12 @@ class Problem(NamedTuple):
         return self.op.epilogue.select(self.activation, self.operands)
 
     @property
+    def values(self) -> dict[str, Layout]:
+        """The operands, and the values of the epilogue, which lie as the result does."""
+        operands, epilogue = self.operands, self.epilogue
+        return epilogue.layouts(self.result.to(self.dtype), operands) | operands
+
+    @property
     def training(self) -> bool:
         return any(self.needs_grad)
 
@@ -86,41 +95,13 @@ class Problem(NamedTuple):
         return f"<{self.op.name}({shapes}), {self.activation}, {self.dtype}, {self.device}>"
 
 
-class Halves(NamedTuple):
-    """A block's forward, cut before its last layer."""
-
-    first: Callable[..., Named]  # from the arguments to the last layer's input and the hidden outputs so far
-    last: Callable[..., Tensor]  # from that input and the arguments to the result
-
-
-class Forward(NamedTuple):
-    """A planned forward, from an op's arguments to the problem's outputs."""
-
-    run: Callable[..., Sequence[Tensor]]
-    description: str
-    tilings: tuple[Tiling, ...] = ()  # of its matmuls on the Triton route
-    passes: int = 0  # over the tail, after a vendor's kernel
-    launches: int = 1  # of our kernels, where there are no tilings to count
-    halves: Halves | None = None
-
-
 # A planned backward: from what was saved and the outputs' gradients to the operands' gradients, all by name. It may
-# empty the first dictionary, to free memory early.
+# empty both dictionaries, to free memory early.
 Backward = Callable[[Named, Named], Named]
 
 
-class Means(NamedTuple):
-    """What a backward may use. The defaults allow only PyTorch ops that can be differentiated again."""
-
-    route: str = "unfused"
-    gpu: Gpu | None = None
-    choice: Choice = RULES
-    largest_matmul_epilogue: int = 0  # in elements. A larger gradient is a vendor's matmul and then a pass
-    selectors: Selectors = PYTORCH_ONLY
-
-
 class Work(NamedTuple):
-    """What the cost model is told about a forward call."""
+    """What the policy is told about a forward call."""
 
     kind: str  # "matmul", "1x1 convolution", "convolution", "depthwise", "norm" or "pointwise"
     flops: float
@@ -129,16 +110,19 @@ class Work(NamedTuple):
     tail_ops: int  # the pointwise kernels that plain PyTorch runs on it
     products: int = 1
     saves_memory: bool = False  # the fused routes keep less for backward
-    broadcast_ops: int = 0  # of the tail's ops
     output_ops: int = 0  # the pointwise kernels that plain PyTorch runs on a block's result
-    statistics_kernels: int = 0  # that a norm runs before it normalises, in PyTorch as on our routes
 
 
 class Op(ABC):
+    """A family of ops says what it computes, what it keeps and what its gradients are. The back ends say how."""
+
     name: str
     operands: tuple[str, ...]  # the arguments of a call, in order. The first is the input
     factors: tuple[str, ...]  # which of them are multiplied: required, and of one dtype
     epilogue: Epilogue  # the stages that end the op, whichever of them a call uses
+    integers: tuple[str, ...] = ()  # the operands that hold int64 indices, such as labels
+    results: tuple[str, ...] = (RESULT,)  # the outputs that the caller gets. Several come as a tuple
+    spatial_dims: int = 0  # how many of the result's dimensions follow its channels
     # The Python numbers that follow the operands in a call, each with a typical value. No plan depends on them.
     numbers: ClassVar[Mapping[str, float]] = {}
     autocasts: ClassVar[bool] = True
@@ -155,13 +139,13 @@ class Op(ABC):
         return ()
 
     @property
-    def geometry(self) -> list[int]:
-        """The integers from which `from_geometry` rebuilds this op inside a compiled graph."""
+    def attributes(self) -> list[int]:
+        """The integers from which `from_attributes` rebuilds this op inside a compiled graph."""
         return []
 
     @classmethod
-    def from_geometry(cls, geometry: Sequence[int]) -> Op:
-        return cls(*geometry)
+    def from_attributes(cls, attributes: Sequence[int]) -> Op:
+        return cls(*attributes)
 
     def arrange(self, **operands: Item) -> tuple[Item | None, ...]:
         """The operands in the order in which a call takes them."""
@@ -178,6 +162,24 @@ class Op(ABC):
         """A function from a call's arguments to the ones with these names."""
         return picker(self.arguments, names)
 
+    def aligned(self, operand: S) -> S:
+        """An epilogue's operand, so that it broadcasts to the result: a 1-D one is per channel."""
+        if not self.spatial_dims or len(operand.shape) != 1:
+            return operand
+        if isinstance(operand, Tensor):
+            return operand.view(operand.shape[0], *[1] * self.spatial_dims)
+        return operand.permute(0, *[None] * self.spatial_dims)
+
+    def all_aligned(self, operands: Mapping[str, S]) -> dict[str, S]:
+        return {name: self.aligned(operand) for name, operand in operands.items()}
+
+    def aligned_picker(self, problem: Problem, names: Sequence[str]) -> Picker:
+        """`picker` for operands that PyTorch's ops will broadcast."""
+        pick, layouts = self.picker(names), [problem.operands[name] for name in names]
+        if all(self.aligned(layout) == layout for layout in layouts):
+            return pick
+        return lambda operands: tuple([self.aligned(operand) for operand in pick(operands)])
+
     def takes_number(self, name: str) -> bool:
         """Whether a call may give a Python number for this operand."""
         return name not in self.factors and name in [stage.name for stage in self.epilogue.stages if stage.takes_number]
@@ -187,8 +189,7 @@ class Op(ABC):
         tensors: dict[str, Tensor] = {}
         first = self.operands[0]
         for name, tensor in zip(self.operands, operands):
-            is_factor = name in self.factors
-            if tensor is None and not is_factor:
+            if tensor is None and name not in self.factors and name not in self.integers:
                 continue
             if not isinstance(tensor, Tensor):
                 expected = "a tensor or a number" if self.takes_number(name) else "a tensor"
@@ -197,18 +198,34 @@ class Op(ABC):
             input = tensors[first]
             if tensor.device != input.device and not (tensor.dim() == 0 and tensor.device.type == "cpu"):
                 raise ArgumentValueError(f"{self.name}: {name} is on {tensor.device}, but {first} is on {input.device}")
-            may_be_float32 = not is_factor and input.is_floating_point() and input.dtype != torch.float32
-            wider = may_be_float32 and tensor.dtype == torch.float32
-            if tensor.dtype != input.dtype and not wider and not self.epilogue.promotes(name):
-                allowed = ", or be float32" if may_be_float32 else ""
-                raise ArgumentTypeError(
-                    f"{self.name}: {name} is {tensor.dtype}, but must have the dtype of {first}, {input.dtype}{allowed}"
-                )
+            self._check_dtype(name, tensor.dtype, input.dtype)
         check_slope(self, activation, tensors.get("prelu_weight"))
         if not tensors[first].is_nested:  # which has no shape
             self.check_shapes({name: untraced(tensor.shape) for name, tensor in tensors.items()})
 
-    def check_broadcast(self, name: str, shape: Shape | None, output: Shape, trailing: int = 0) -> None:
+    def _check_dtype(self, name: str, dtype: torch.dtype, of_input: torch.dtype) -> None:
+        if name in self.integers:
+            if dtype != torch.int64:
+                raise ArgumentTypeError(f"{self.name}: {name} is {dtype}, but must be torch.int64")
+            return
+        may_be_float32 = name not in self.factors and of_input.is_floating_point and of_input != torch.float32
+        if dtype != of_input and not (may_be_float32 and dtype == torch.float32) and not self.epilogue.promotes(name):
+            allowed = f"the dtype of {self.operands[0]}, {of_input}{', or be float32' if may_be_float32 else ''}"
+            raise ArgumentTypeError(f"{self.name}: {name} is {dtype}, but must have {allowed}")
+
+    def product_shape(self, *factors: Shape) -> Shape:
+        """The shape on which the epilogue works, or an ArgumentValueError that quotes the factors' shapes."""
+        return factors[0]
+
+    def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
+        """Raise an ArgumentValueError that quotes the shapes at fault, if any are."""
+        output = self.product_shape(*[shapes[name] for name in self.factors])
+        for name, shape in shapes.items():
+            if name not in self.factors:
+                self.check_broadcast(name, shape, output)
+
+    def check_broadcast(self, name: str, shape: Shape | None, output: Shape) -> None:
+        trailing = self.spatial_dims if shape is not None and len(shape) == 1 else 0
         if shape is not None and not broadcasts((*shape, *[1] * trailing), output):
             raise ArgumentValueError(
                 f"{self.name}: {name} of shape {shape} does not broadcast to the output's shape {output}"
@@ -223,7 +240,11 @@ class Op(ABC):
         tf32: bool,
     ) -> Problem:
         wanted = [name for name, needed in zip(self.operands, needs_grad) if needed]
-        outputs = self.outputs(activation, self.named(layouts), wanted)
+        operands = self.named(layouts)
+        stages = self.epilogue.select(activation, operands).stages
+        if wanted and stages and isinstance(stages[-1], Activate):
+            activation = activation.as_result
+        outputs = self.outputs(activation, operands, wanted, device)
         layouts, needs_grad = tuple(layouts), tuple(needs_grad)
         return Problem(self, activation, layouts, needs_grad, device, tf32, tuple(outputs.values()), tuple(outputs))
 
@@ -231,22 +252,18 @@ class Op(ABC):
         """`reference` for one problem. An op may settle its branches here, once, to spare tiny calls their cost."""
         return partial(self.reference, problem.activation)
 
-    def vendor_problem(self, problem: Problem) -> VendorProblem | None:
-        """The op's last product without its epilogue, if it is one that a vendor's kernel might run."""
-        return None
+    def copied(self, problem: Problem) -> list[str]:
+        """The saved operands that PyTorch's ops do not keep. The caller may edit them, so backward reads copies."""
+        return []
 
     def backward_flops(self, problem: Problem) -> float:
         return self.work(problem).flops * sum(name in problem.wanted for name in self.factors)
 
     @abstractmethod
-    def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
-        """Raise an ArgumentValueError that quotes the shapes at fault, if any are."""
-
-    @abstractmethod
     def outputs(
-        self, activation: Activation, operands: Mapping[str, Layout], wanted: Collection[str]
+        self, activation: Activation, operands: Mapping[str, Layout], wanted: Collection[str], device: torch.device
     ) -> dict[str, Layout]:
-        """The layouts of the result and then of the hidden outputs. They are the same on every route."""
+        """The layouts of the results, which are eager's, and then of the hidden outputs. Every route writes these."""
 
     @abstractmethod
     def saved(self, problem: Problem) -> list[str]:
@@ -257,15 +274,8 @@ class Op(ABC):
         """The unfused route: plain PyTorch ops. Dynamo traces this."""
 
     @abstractmethod
-    def triton(self, problem: Problem, gpu: Gpu, choice: Choice = RULES) -> Forward:
-        """Our kernels. `choice` overrides the tile rules where it can run the problem."""
-
-    @abstractmethod
-    def library(self, problem: Problem, gpu: Gpu | None, selectors: Selectors = PYTORCH_ONLY) -> Forward:
-        """A vendor's kernel. What it leaves undone is one Triton pass on `gpu`, or else PyTorch ops in place."""
-
-    @abstractmethod
-    def backward(self, problem: Problem, means: Means) -> Backward: ...
+    def backward(self, problem: Problem) -> Backward:
+        """As PyTorch ops that can be differentiated again."""
 
     @abstractmethod
     def work(self, problem: Problem) -> Work: ...
@@ -297,24 +307,19 @@ def check_slope(op: Op | None, activation: Activation, slope: Tensor | None) -> 
         raise ArgumentValueError("The activation 'prelu' needs prelu_weight")
 
 
+def fitted(gradients: Named, wanted: Mapping[str, Layout]) -> Named:
+    """Each wanted gradient in its operand's shape and dtype. One that has both is not made a view."""
+    for name, layout in wanted.items():
+        if gradients[name].shape != layout.shape or gradients[name].dtype != layout.dtype:
+            gradients[name] = gradients[name].reshape(layout.shape).to(layout.dtype)
+    return gradients
+
+
 def untraced(shape: Sequence[int]) -> Shape:
     """Under torch.jit.trace a size is a tensor, and the trace cannot record all of our arithmetic on it."""
-    return tuple(map(int, shape)) if torch.jit.is_tracing() else tuple(shape)
+    return tuple(map(int, shape)) if not is_dynamo_compiling() and is_jit_tracing() else tuple(shape)
 
 
 def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
     fits = [(size == 1) | (size == full) for size, full in zip(shape[::-1], target[::-1])]  # `or` would need values
     return len(shape) <= len(target) and all(fits)
-
-
-def conform(tensor: Tensor, layout: Layout) -> Tensor:
-    """`tensor` with exactly these strides and not a view, which autograd would not let users modify in place."""
-    if tensor.stride() != layout.strides:
-        if any(size > 1 and a != b for size, a, b in zip(layout.shape, tensor.stride(), layout.strides)):
-            return layout.empty(tensor.device).copy_(tensor)
-        tensor = tensor.as_strided(layout.shape, layout.strides)
-    return tensor.detach() if may_be_view(tensor) else tensor
-
-
-def nbytes(*layouts: Layout | None) -> int:
-    return sum(layout.numel * layout.dtype.itemsize for layout in layouts if layout)

@@ -4,35 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from fusedact.activations import Activation
-from fusedact.backends.vendor.problem import VendorProblem
 from fusedact.errors import ArgumentValueError
 from fusedact.ir import LINEAR, Activate, Add, Epilogue, Operand, Scale, Stage
-from fusedact.ir.layout import Layout
-from fusedact.ops.base import Op, Problem, Shape, Work, nbytes
-from fusedact.ops.gating import GATE, GATED_ACTIVATION, UP
-from fusedact.ops.layer import layer_operands
-from fusedact.ops.matmul import LINEAR_OP, Linear
-
-INPUT, HIDDEN = "input", "hidden"
-
-
-class Projection(Linear):
-    """One of a block's linear layers, which takes its operands under the block's names for them."""
-
-    def __init__(self, input: str, weight: str, bias: str, *stages: Stage) -> None:
-        self.input, self.weight, self.factors = input, weight, (input, weight)
-        self.epilogue = Epilogue(Add(bias), *stages)
-        self.operands = layer_operands(input, weight, bias, self.epilogue)
-
-    def within(self, block: Problem, activation: Activation = LINEAR, wanted: Collection[str] = ()) -> Problem:
-        """Its part of the block's problem, with the gradients that are `wanted` of it."""
-        operands = block.operands | {HIDDEN: hidden_layout(block)}
-        layouts, needs_grad = [operands.get(name) for name in self.operands], [name in wanted for name in self.operands]
-        return self.problem(activation, layouts, needs_grad, block.device, block.tf32)
+from fusedact.ir.layout import Layout, nbytes
+from fusedact.ops.base import Backward, Op, Problem, Shape, Work
+from fusedact.ops.block_backward import HIDDEN, INPUT, BlockKernels, MiddleBackward, after_matmul, block_gradients
+from fusedact.ops.matmul import LINEAR_OP, Matmul
+from fusedact.ops.pointwise import GATE, GATED_ACTIVATION, UP
 
 
 class Block(Op):
@@ -45,12 +29,12 @@ class Block(Op):
     def __init__(self, name: str, branches: Mapping[str, tuple[str, str]], down: tuple[str, str]) -> None:
         """Each layer is given as the names of its weight and its bias."""
         self.name = name
-        self.branches = {branch: Projection(INPUT, *names, Activate()) for branch, names in branches.items()}
-        self.down = Projection(HIDDEN, *down, Scale("output_scale"), Add("residual", promotes=True))
+        self.branches = {branch: _linear(INPUT, *names, Activate(), Scale(UP)) for branch, names in branches.items()}
+        self.down = _linear(HIDDEN, *down, Scale("output_scale"), Add("residual", promotes=True))
         self.epilogue = self.down.epilogue
         layers = [*self.branches.values(), self.down]
         self.factors = (INPUT, *[layer.weight for layer in layers])
-        self.operands = (INPUT, *[name for layer in layers for name in layer.operands if name != layer.input])
+        self.operands = (INPUT, *[name for layer in layers for name in layer.operands[1:] if name != UP])
 
     @property
     def gated(self) -> bool:
@@ -68,7 +52,20 @@ class Block(Op):
     def last(self, problem: Problem) -> Problem:
         """The second layer's problem."""
         wanted = [*problem.wanted, HIDDEN] if self.trained_branches(problem.wanted) else problem.wanted
-        return self.down.within(problem, wanted=wanted)
+        return _within(problem, self.down, LINEAR, {HIDDEN: hidden_layout(problem)}, wanted)
+
+    def branch(self, problem: Problem, name: str) -> Problem:
+        """The problem of one of the first layers, without the middle."""
+        return _within(problem, self.branches[name], LINEAR, {})
+
+    def activated_gate(self, problem: Problem) -> Problem:
+        """The gate's problem with the middle in its epilogue. Its hidden output, if it has one, is GATE."""
+        hidden = hidden_layout(problem)
+        gate = _within(problem, self.branches[GATE], problem.activation, {UP: hidden} if self.gated else {})
+        if GATE not in problem.written:
+            return gate
+        before_middle = next(link.input for link in gate.epilogue.links if link.stage.name != gate.op.operands[2])
+        return gate.writing(before_middle, hidden)
 
     def first_outputs(self, problem: Problem) -> dict[str, Layout]:
         """The second layer's input, and then the branches' results that backward needs."""
@@ -76,7 +73,7 @@ class Block(Op):
         return dict.fromkeys([HIDDEN, *kept], hidden_layout(problem))
 
     def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
-        def result(layer: Projection, input: Shape, source: str) -> Shape:
+        def result(layer: Matmul, input: Shape, source: str) -> Shape:
             weight = shapes[layer.weight]
             if len(input) == 0 or len(weight) != 2 or weight[1] != input[-1]:
                 raise ArgumentValueError(
@@ -95,10 +92,10 @@ class Block(Op):
         result(self.down, hidden, "a hidden layer")
 
     def outputs(
-        self, activation: Activation, operands: Mapping[str, Layout], wanted: Collection[str]
+        self, activation: Activation, operands: Mapping[str, Layout], wanted: Collection[str], device: torch.device
     ) -> dict[str, Layout]:
         hidden = _dense_result(operands[INPUT], operands[self.branches[GATE].weight])
-        last = self.down.outputs(LINEAR, {**operands, HIDDEN: hidden}, wanted)
+        last = self.down.outputs(LINEAR, {**operands, HIDDEN: hidden}, wanted, device)
         return last | dict.fromkeys(self._kept(activation, wanted), hidden)
 
     def _kept(self, activation: Activation, wanted: Collection[str]) -> list[str]:
@@ -132,12 +129,13 @@ class Block(Op):
         """The result from smaller ops, each of which `call(op, activation, operands)` runs."""
         named = self.named(operands)
 
-        def linear(layer: Projection, input: Tensor, activation: Activation = LINEAR, **stages: Operand) -> Tensor:
+        def linear(layer: Matmul, input: Tensor, activation: Activation = LINEAR, **stages: Operand) -> Tensor:
             given = LINEAR_OP.arrange(input=input, weight=named[layer.weight], bias=named.get(layer.bias), **stages)
             return call(LINEAR_OP, activation, given)
 
         if self.gated:
-            hidden = call(GATED_ACTIVATION, activation, [linear(each, named[INPUT]) for each in self.branches.values()])
+            branches = {branch: linear(layer, named[INPUT]) for branch, layer in self.branches.items()}
+            hidden = call(GATED_ACTIVATION, activation, GATED_ACTIVATION.arrange(**branches))
         else:
             hidden = linear(self.branches[GATE], named[INPUT], activation)
         return linear(self.down, hidden, output_scale=named.get("output_scale"), output_residual=named.get("residual"))
@@ -157,8 +155,29 @@ class Block(Op):
             saves_memory=gated or problem.activation.saves == "input",
         )
 
-    def vendor_problem(self, problem: Problem) -> VendorProblem | None:
-        return self.down.vendor_problem(self.last(problem))
+    def middle_backward(self, problem: Problem, *, owns_dy: bool) -> MiddleBackward:
+        """In what it gives, GATE and UP stand for those values' gradients, and HIDDEN for the rebuilt value."""
+        layers, wanted = self.branches, problem.wanted
+        multiplied = [branch for branch in layers if INPUT in wanted or layers[branch].weight in wanted]
+        rebuilt = [HIDDEN] if self.down.weight in wanted and HIDDEN not in problem.written else []
+        whole = [name for name in (GATE, HIDDEN, UP) if name in (*multiplied, *rebuilt)]
+        biases = {layer.bias: wanted[layer.bias] for layer in layers.values() if layer.bias in wanted}
+        return MiddleBackward(
+            self.middle(problem.activation, owns_gradient=owns_dy),
+            wanted=dict.fromkeys(whole, hidden_layout(problem)) | biases,
+            reads=[name for name in (GATE, UP, HIDDEN) if name in problem.written],
+            biases={branch: layers[branch].bias for branch in self.trained_branches(wanted)},
+        )
+
+    def backward(self, problem: Problem, kernels: BlockKernels | None = None) -> Backward:
+        """The second layer's epilogue comes first, then the middle, and then the gradients of the weights and input."""
+        if kernels is None:
+            of_middle = after_matmul(torch.mm, self.middle_backward(problem, owns_dy=False).in_pytorch)
+            of_epilogue = self.down.epilogue_backward(self.last(problem)).in_pytorch
+            kernels = BlockKernels(of_epilogue, of_middle, torch.mm, torch.addmm)
+        layers = {branch: self.branches[branch] for branch in self.trained_branches(problem.wanted)}
+        kept = [name for name in (GATE, UP, HIDDEN) if name in problem.written]
+        return partial(block_gradients, kernels, layers, self.down, problem.wanted, kept)
 
     def backward_flops(self, problem: Problem) -> float:
         wanted, operands = problem.wanted, problem.operands
@@ -168,6 +187,20 @@ class Block(Op):
         return sum(2 * rows * operands[weight].numel * count for weight, count in matmuls.items())
 
 
+def _linear(input: str, weight: str, bias: str, *stages: Stage) -> Matmul:
+    """One of a block's layers, which takes its operands under the block's names for them."""
+    return Matmul("linear", input, weight, bias, Epilogue(Add(bias), *stages))
+
+
+def _within(
+    block: Problem, layer: Matmul, activation: Activation, hidden: Mapping[str, Layout], wanted: Collection[str] = ()
+) -> Problem:
+    """A layer's part of the block's problem, given its operands of hidden size."""
+    operands = {**block.operands, **hidden}
+    layouts, needs_grad = [operands.get(name) for name in layer.operands], [name in wanted for name in layer.operands]
+    return layer.problem(activation, layouts, needs_grad, block.device, block.tf32)
+
+
 def hidden_layout(block: Problem) -> Layout:
     input, first_weight, *_ = block.factors
     return _dense_result(input, first_weight)
@@ -175,3 +208,9 @@ def hidden_layout(block: Problem) -> Layout:
 
 def _dense_result(input: Layout, weight: Layout) -> Layout:
     return Layout.dense((*input.shape[:-1], weight.shape[0]), input.dtype)
+
+
+MLP = Block("mlp", {GATE: ("weight1", "bias1")}, down=("weight2", "bias2"))
+GATED_MLP = Block(
+    "gated_mlp", {GATE: ("gate_weight", "gate_bias"), UP: ("up_weight", "up_bias")}, down=("down_weight", "down_bias")
+)

@@ -1,165 +1,265 @@
-"""The convolutions, plain and transposed, along one to three axes: which kernel runs each, and their gradients."""
+"""The convolutions, plain and transposed, along one to three axes. Dynamo traces all but the layouts and gradients."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from fusedact.backends.vendor import mkl, onednn
-from fusedact.backends.vendor.kernels import AS_MATMUL
-from fusedact.backends.vendor.problem import Geometry, VendorProblem, channels_last_order
-from fusedact.ir.backward import MAX_LAYOUTS
-from fusedact.ir.graph import EpilogueGraph
-from fusedact.ir.layout import Layout
-from fusedact.ops.base import Forward, Means, Problem, Shape, conform
-from fusedact.ops.convolution_geometry import ConvolutionGeometry
-from fusedact.ops.layer import FactorGradients, Shaped
-from fusedact.triton_kernels.common.binding import Kernel
-from fusedact.triton_kernels.common.launch import Gpu
-from fusedact.triton_kernels.common.tiling import RULES, Choice
-from fusedact.triton_kernels.convolution.dense import plan_1x1, plan_convolution
-from fusedact.triton_kernels.convolution.depthwise import plan_depthwise, plan_input_gradient
-from fusedact.triton_kernels.convolution.depthwise_weight import plan_weight_gradient
-from fusedact.triton_kernels.convolution.window import Window
+from fusedact import compat
+from fusedact.errors import ArgumentTypeError, ArgumentValueError
+from fusedact.ir import Epilogue
+from fusedact.ir.layout import Layout, channels_last_order, is_dense, suggests_channels_last
+from fusedact.ops.base import Problem, Shape
+from fusedact.ops.convolution_geometry import ConvolutionGeometry, is_by_side, parse
+from fusedact.ops.layer import FactorGradients, Layer, Shaped
 
-_Gradient = Callable[[Tensor, Tensor], Tensor]  # of one factor, from the product's gradient and the other factor
+_AXIS_NAMES = {1: ("length", "k"), 2: ("height, width", "kh, kw"), 3: ("depth, height, width", "kd, kh, kw")}
+_ONLY_INTEGERS = frozenset([int]).issuperset
 
 
-class Convolution(ConvolutionGeometry):
+class ConvolutionKind:
+    """One of the public functions. With a geometry, it makes an op."""
+
+    operands, factors, integers, has_products = Layer.operands, Layer.factors, Layer.integers, True
+
+    def __init__(self, name: str, spatial_dims: int, *, transposed: bool = False, depthwise: bool = False) -> None:
+        self.name, self.spatial_dims, self.transposed, self.depthwise = name, spatial_dims, transposed, depthwise
+        # The arguments that follow `bias` in PyTorch's function, in its order.
+        self.defaults: Mapping[str, int] = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+        if transposed:
+            self.defaults = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+
+    def of(self, *arguments: object, **named: object) -> Convolution:
+        """From the arguments that `defaults` lists."""
+        if is_dynamo_compiling() or named or not all(map(_is_safe_key, arguments)):
+            return _parse(self, *arguments, **named)
+        return _cached_parse(self, *arguments)
+
+    def of_pytorch(self, *arguments: object, **named: object) -> Convolution:
+        """`of`, without the paddings that PyTorch refuses: one for each side, and "same" with a stride."""
+        op = self.of(*arguments, **named)
+        padding = (dict(zip(self.defaults, arguments)) | named).get("padding")
+        if is_by_side(padding) or (op.geometry.pads_to_same and set(op.geometry.stride) != {1}):
+            raise ArgumentValueError(
+                f"PyTorch's {self.name} does not take the padding {padding!r} at the stride {op.geometry.stride}"
+            )
+        return op
+
+    def from_attributes(self, attributes: Sequence[int]) -> Convolution:
+        items, axes = iter(attributes), range(self.spatial_dims)
+        geometry = ConvolutionGeometry(
+            stride=tuple(next(items) for _ in axes),
+            sides=tuple((next(items), next(items)) for _ in axes),
+            dilation=tuple(next(items) for _ in axes),
+            groups=next(items),
+            output_padding=tuple(next(items, 0) for _ in axes),
+        )
+        return Convolution(self, geometry, self.name, self.spatial_dims)
+
+
+def _is_safe_key(value: object) -> bool:
+    """To a cache, 2.0 and 2 are the same."""
+    return type(value) is int or type(value) is str or (type(value) is tuple and _ONLY_INTEGERS(map(type, value)))
+
+
+def _parse(kind: ConvolutionKind, *arguments: object, **named: object) -> Convolution:
+    given = {**kind.defaults, **dict(zip(kind.defaults, arguments)), **named}
+    padding = given["padding"]
+    if kind.transposed and (isinstance(padding, str) or is_by_side(padding)):
+        raise ArgumentTypeError(f"{kind.name}: padding must be one integer, or one for each axis, got {padding!r}")
+    return Convolution(kind, parse(given, kind.spatial_dims), kind.name, kind.spatial_dims)
+
+
+_cached_parse = lru_cache(256)(_parse)
+
+
+@dataclass(frozen=True)
+class Convolution(Layer):
+    """A transposed convolution's weight is (in, out / groups, *kernel)."""
+
+    kind: ConvolutionKind
+    geometry: ConvolutionGeometry
+    name: str = field()
+    spatial_dims: int = field()
+
     precision_flag = "conv"
 
-    def _symmetric(self, input: Sequence[int], weight: Sequence[int]) -> tuple[list[int], list[int] | None]:
-        """The padding that a vendor's kernel can do, and F.pad's argument for the rest."""
-        sides = self.padding(input, weight)
-        if all([before == after for before, after in sides]):  # noqa: C419
-            return [before for before, _ in sides], None
-        common = [min(before, after) for before, after in sides]
-        return common, [zeros - both for axis, both in zip(sides[::-1], common[::-1]) for zeros in axis]
+    @property
+    def attributes(self) -> list[int]:
+        """The keys of stored tuning caches hold this order."""
+        stride, sides, dilation, groups, output_padding = self.geometry
+        zeros = [zeros for axis in sides for zeros in axis]
+        return [*stride, *zeros, *dilation, groups, *(output_padding if self.kind.transposed else ())]
+
+    def group_count(self, input: Sequence[int]) -> int:
+        return input[-3] if self.kind.depthwise else self.geometry.groups
+
+    def channels(self, *factors: Shaped) -> int:
+        _, weight = factors
+        return weight.shape[1] * self.geometry.groups if self.kind.transposed else weight.shape[0]
+
+    def product_shape(self, *factors: Shape) -> Shape:
+        input, weight = factors
+        self._check_arguments(input, weight)
+        self._check_channels(input, weight)
+        batch = input[: -1 - self.spatial_dims]
+        if self.kind.transposed:
+            return (*batch, weight[1] * self.geometry.groups, *self._enlarged_sizes(input, weight))
+        return (*batch, weight[0], *self._reduced_sizes(input, weight))
+
+    def _mismatch(self, input: Shape, weight: Shape, cause: str) -> ArgumentValueError:
+        return ArgumentValueError(f"{self.name}: input {tuple(input)} and weight {tuple(weight)} do not fit: {cause}")
+
+    def _check_arguments(self, input: Shape, weight: Shape) -> None:
+        axes, stride, dilation = self.spatial_dims, self.geometry.stride, self.geometry.dilation
+        if len(input) not in (axes + 1, axes + 2) or len(weight) != axes + 2:
+            sizes, taps = _AXIS_NAMES[axes]
+            channels = "channels, out / groups" if self.kind.transposed else "out, channels / groups"
+            raise self._mismatch(input, weight, f"they must be ([batch,] channels, {sizes}) and ({channels}, {taps})")
+        groups = self.group_count(input)
+        if min(*stride, *dilation, groups) < 1:
+            cause = f"stride {stride}, dilation {dilation} and groups {groups} must be positive"
+            raise self._mismatch(input, weight, cause)
+        if any([size == 0 for size in (*weight, *input[-axes:])]):  # noqa: C419
+            raise self._mismatch(input, weight, "only the batch may be empty")
+
+    def _check_channels(self, input: Shape, weight: Shape) -> None:
+        channels, groups = input[-1 - self.spatial_dims], self.group_count(input)
+        if self.kind.depthwise and (weight[1] != 1 or weight[0] % channels != 0):
+            raise self._mismatch(input, weight, f"the weight must be ({channels} channels * multiplier, 1, kh, kw)")
+        taken, out = (weight[0], weight[1] * groups) if self.kind.transposed else (weight[1] * groups, weight[0])
+        if channels % groups != 0 or out % groups != 0:
+            cause = f"{groups} groups must divide {channels} input and {out} output channels"
+            raise self._mismatch(input, weight, cause)
+        if channels != taken:
+            raise self._mismatch(input, weight, f"in {groups} groups the weight takes {taken} channels, not {channels}")
+
+    def _reduced_sizes(self, input: Shape, weight: Shape) -> list[int]:
+        sizes, extents = input[-self.spatial_dims :], self.geometry.extents(weight)
+        padded = [size + before + after for size, (before, after) in zip(sizes, self.geometry.padding(input, weight))]
+        if any([extent > size for extent, size in zip(extents, padded)]):  # noqa: C419
+            cause = f"the dilated kernel {tuple(extents)} is larger than the padded input {tuple(padded)}"
+            raise self._mismatch(input, weight, cause)
+        return [(size - extent) // stride + 1 for size, extent, stride in zip(padded, extents, self.geometry.stride)]
+
+    def _enlarged_sizes(self, input: Shape, weight: Shape) -> list[int]:
+        stride, sides, dilation, _, output_padding = self.geometry
+        if any([extra >= max(step, gap) for extra, step, gap in zip(output_padding, stride, dilation)]):  # noqa: C419
+            cause = f"output_padding {output_padding} must be less than stride {stride} or dilation {dilation}"
+            raise self._mismatch(input, weight, f"{cause} on each axis")
+        axes = zip(input[-self.spatial_dims :], stride, self.geometry.extents(weight), sides, output_padding)
+        sizes = [(size - 1) * step + extent - sum(cropped) + extra for size, step, extent, cropped, extra in axes]
+        if any([size < 1 for size in sizes]):  # noqa: C419
+            raise self._mismatch(input, weight, f"the padding crops the output to the size {tuple(sizes)}")
+        return sizes
+
+    def is_channels_last(self, device: torch.device, input: Layout, weight: Layout) -> bool:
+        """Whether PyTorch convolves these in that format. Only some of its kernels do, so it is asked which runs."""
+        if not any(map(suggests_channels_last, self._as_images(input, weight))):
+            return False
+        stride, _, dilation, _, output_padding = self.geometry
+        padding, rest = self.geometry.symmetric_padding(input.shape, weight.shape)
+        groups = self.group_count(input.shape)
+        input, weight = self._as_images(input if rest is None else _padded(input, rest), weight)
+        if not suggests_channels_last(input) and not suggests_channels_last(weight):
+            return False
+        if self.spatial_dims == 1:
+            stride, padding, dilation = (1, *stride), [0, *padding], (1, *dilation)
+            output_padding = (0, *output_padding)
+        arguments = stride, padding, dilation, self.kind.transposed, output_padding, groups
+        return compat.convolves_in_channels_last(input.hollow(device), weight.hollow(device), *arguments)
+
+    def _as_images(self, input: Layout, weight: Layout) -> tuple[Layout, Layout]:
+        """As PyTorch's kernels get them: in a batch, and a sequence made contiguous and then an image with one row."""
+        input = _unsqueezed(input, 0) if len(input.shape) < len(weight.shape) else input
+        if self.spatial_dims > 1:
+            return input, weight
+        input = input if is_dense(input, range(3)) else Layout.dense(input.shape, input.dtype)
+        return _unsqueezed(input, 2), _unsqueezed(weight, 2)
+
+    def product_layout(self, epilogue: Epilogue, device: torch.device, *factors: Layout) -> Layout:
+        input, weight = factors
+        shape, axes = self.product_shape(input.shape, weight.shape), self.spatial_dims
+        # Where both formats are the same memory, eager's pointwise ops give their result the contiguous strides.
+        pointwise = any(stage.name != self.bias for stage in epilogue.stages)
+        is_either = shape[-1 - axes] == 1 or all(size == 1 for size in shape[-axes:])
+        if (pointwise and is_either) or not self.is_channels_last(device, input, weight):
+            return Layout.dense(shape, input.dtype)
+        return Layout.dense(shape, input.dtype, channels_last_order(len(shape), channel=len(shape) - 1 - axes))
 
     def product(self, *factors: Shaped) -> Callable[..., Tensor]:
         input, weight = factors
-        padding, rest = self._symmetric(input.shape, weight.shape)
-        stride, dilation, groups = self.stride, self.dilation, self.group_count(input.shape)
+        if self.kind.transposed:
+            return self._transposed_product(weight.shape)
+        padding, rest = self.geometry.symmetric_padding(input.shape, weight.shape)
+        stride, dilation, groups = self.geometry.stride, self.geometry.dilation, self.group_count(input.shape)
         convolve = (F.conv1d, F.conv2d, F.conv3d)[self.spatial_dims - 1]
-        if rest is None and not self._overruns(weight.shape, padding):
+        if self.geometry.pads_to_same and max(stride) > 1 and not is_dynamo_compiling() and compat.is_jit_tracing():
+            padding, rest = [0] * self.spatial_dims, self.geometry.traced_padding(input.shape, weight.shape)
+        overruns = self.geometry.overruns(weight.shape, padding)
+        if rest is None and not overruns:
             return lambda x, w, bias: convolve(x, w, bias, stride, padding, dilation, groups)
 
         def prepared(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
             x = x if rest is None else F.pad(x, rest)
-            if x.is_cpu and self._overruns(w.shape, padding):
+            if x.is_cpu and overruns:
                 return convolve(self._sampled(x), w, bias, groups=groups)
             return convolve(x, w, bias, stride, padding, dilation, groups)
 
         return prepared
 
-    @property
-    def suits_onednn(self) -> bool:
-        """It takes no output padding that reaches the stride."""
-        return all([extra < step for extra, step in zip(self.output_padding, self.stride)])  # noqa: C419
+    def _transposed_product(self, weight: Sequence[int]) -> Callable[..., Tensor]:
+        convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[self.spatial_dims - 1]
+        stride, sides, dilation, groups, output_padding = self.geometry
+        padding = [zeros for zeros, _ in sides]
+        if not self.geometry.overruns(weight, padding):
+            return lambda x, w, bias: convolve(x, w, bias, stride, padding, output_padding, groups, dilation)
 
-    def _overruns(self, weight: Sequence[int], padding: Sequence[int]) -> bool:
-        """Whether a CPU must apply the stride apart from the filter, to avoid a fault in oneDNN."""
-        return onednn.overruns(weight, self.stride, padding) and self.suits_onednn
+        def prepared(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+            if not x.is_cpu:
+                return convolve(x, w, bias, stride, padding, output_padding, groups, dilation)
+            # A filter of ones spreads the pixels out, and needs no gradient.
+            z, channels = convolve(x, w, groups=groups), self.channels(x, w)
+            z = convolve(z, z.new_ones(channels, 1, *w.shape[2:]), None, stride, 0, output_padding, channels)
+            return z if bias is None else z + self.aligned(bias)
+
+        return prepared
 
     def _sampled(self, images: Tensor) -> Tensor:
         """The pixels that a 1x1 filter touches, in the same memory format."""
-        leading = [1] * (images.dim() - len(self.stride))
-        sampled = images[tuple([slice(None, None, step) for step in (*leading, *self.stride)])]
+        leading = [1] * (images.dim() - self.spatial_dims)
+        sampled = images[tuple([slice(None, None, step) for step in (*leading, *self.geometry.stride)])]
         channels_last = images.dim() == 4 and images.stride(1) == 1
         return sampled.clone(memory_format=torch.channels_last) if channels_last else sampled
 
-    def _window(self, problem: Problem) -> Window:
+    def scaled(self, weight: Tensor, scale: Tensor) -> Tensor:
+        if not self.kind.transposed:
+            return super().scaled(weight, scale)
+        groups = self.geometry.groups
+        for_each_input = scale.reshape(groups, -1).repeat_interleave(weight.shape[0] // groups, dim=0)
+        return weight * for_each_input.view(*weight.shape[:2], *[1] * self.spatial_dims)
+
+    def factor_gradients(self, problem: Problem) -> FactorGradients:
         input, weight = problem.factors
-        before = tuple(zeros for zeros, _ in self.padding(input.shape, weight.shape))
-        return Window(self.stride, before, self.dilation)
+        return partial(self._gradients, input, weight)
 
-    def matrices(self, problem: Problem) -> tuple[Layout, Layout] | None:
-        """Where the convolution is a matmul: the pixels that it reads, and the weight as (out, in)."""
-        input, weight = problem.factors
-        if math.prod(weight.shape[2:]) > 1 or self.group_count(input.shape) > 1:
-            return None
-        points = self._window(problem).points(input, problem.result)
-        return None if points is None else (points, weight.permute(0, 1))
-
-    @property
-    def has_window_kernels(self) -> bool:
-        """Whether Triton kernels run every filter. They see images, of which a sequence is one with a single row."""
-        return self.spatial_dims <= 2 and not self.transposed
-
-    def _is_depthwise(self, problem: Problem) -> bool:
-        input, weight = problem.factors
-        return self.has_window_kernels and weight.shape[1] == 1 and self.group_count(input.shape) > 1
-
-    def triton(self, problem: Problem, gpu: Gpu, choice: Choice = RULES) -> Forward:
-        if self.has_window_kernels or self.matrices(problem) is not None:
-            return super().triton(problem, gpu, choice)
-        return self.library(problem, gpu)
-
-    def kernel(self, problem: Problem, epilogue: EpilogueGraph, gpu: Gpu, choice: Choice) -> Kernel:
-        (input, weight), window = problem.factors, self._window(problem)
-        if (matrices := self.matrices(problem)) is not None:
-            return plan_1x1(*matrices, window.dims(epilogue.output), epilogue, gpu, problem.tf32, choice)
-        if self._is_depthwise(problem):
-            return plan_depthwise(input, weight, window, epilogue)
-        groups = self.group_count(input.shape)
-        return plan_convolution(input, weight, window, groups, epilogue, gpu, problem.tf32, choice)
-
-    def vendor_problem(self, problem: Problem) -> VendorProblem | None:
-        input, weight = problem.factors
-        padding, rest = self._symmetric(input.shape, weight.shape)
-        if self.transposed or rest is not None or len(input.shape) != len(weight.shape) or input.numel == 0:
-            return None
-        geometry = Geometry(self.stride, padding, self.dilation, self.group_count(input.shape))
-        return VendorProblem(problem.device, input, weight, problem.result, problem.training, geometry)
-
-    def factor_gradients(self, problem: Problem, means: Means) -> FactorGradients:
-        if means.route == "triton" and self._is_depthwise(problem) and problem.result.numel:
-            return _each(*self._depthwise_gradients(problem))
-        if self.gradient_kernel(problem, means) == AS_MATMUL:
-            return _each(*self._matmul_gradients(problem))
-        input, weight = problem.factors
-        return partial(self._pytorch_gradients, input, weight)
-
-    def _matmul_gradients(self, problem: Problem) -> tuple[_Gradient, _Gradient]:
-        """With eager's strides even along axes of size 1: DDP expects them, and they decide later layers' format."""
-        input, weight = problem.factors
-        matmuls = mkl.Matmuls.between(input, problem.result)
-        order = channels_last_order(len(input.shape)) if self.is_channels_last(input, weight) else None
-        d_input, d_weight = (Layout.dense(factor.shape, factor.dtype, order) for factor in (input, weight))
-        return (
-            lambda dz, w: conform(matmuls.input_gradient(dz, w), d_input),
-            lambda dz, x: conform(matmuls.weight_gradient(dz, x), d_weight),
-        )
-
-    def _depthwise_gradients(self, problem: Problem) -> tuple[_Gradient, _Gradient]:
-        def planned(plan: Callable[..., _Gradient], gradient: Layout) -> _Gradient:
-            for_layouts = lru_cache(MAX_LAYOUTS)(lambda *layouts: plan(*layouts, self._window(problem), gradient))
-            return lambda dz, other: for_layouts(Layout.of(dz), Layout.of(other))(dz, other)
-
-        input, weight = problem.factors
-        d_input = input.like()
-        if self.spatial_dims == 1:  # as in PyTorch, a sequence's gradient lies as the result does
-            d_input = Layout.dense(input.shape, input.dtype, problem.result.order)
-        return planned(plan_input_gradient, d_input), planned(plan_weight_gradient, weight.like())
-
-    def _pytorch_gradients(
+    def _gradients(
         self, x: Layout, w: Layout, dz: Tensor, input: Tensor | None, weight: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
         wants_input, wants_weight = weight is not None, input is not None
         if not wants_input and not wants_weight:
             return None, None
         # Of a factor that was not saved, PyTorch reads only the shape and memory format.
-        padding, rest = self._symmetric(x.shape, w.shape)
+        padding, rest = self.geometry.symmetric_padding(x.shape, w.shape)
         if input is None:
-            added = [abs(after - before) for before, after in self.padding(x.shape, w.shape)]
-            padded = [size + zeros for size, zeros in zip(x.shape[-len(added) :], added)]
-            input = Layout.dense((*x.shape[: -len(added)], *padded), x.dtype, x.order).empty(dz.device)
+            input = (x.like() if rest is None else _padded(x, rest)).empty(dz.device)
         elif rest is not None:
             input = F.pad(input, rest)
         weight = w.like().empty(dz.device) if weight is None else weight
@@ -167,118 +267,64 @@ class Convolution(ConvolutionGeometry):
         if unbatched:
             dz, input = dz[None], input[None]
 
-        backward, groups = torch.ops.aten.convolution_backward, self.group_count(x.shape)
-        apart = wants_weight and dz.is_cpu and self._overruns(w.shape, padding)
-        geometry = self.stride, padding, self.dilation, self.transposed, self.output_padding, groups
+        backward, groups, transposed = (
+            torch.ops.aten.convolution_backward,
+            self.group_count(x.shape),
+            self.kind.transposed,
+        )
+        apart = wants_weight and dz.is_cpu and self.geometry.overruns(w.shape, padding)
+        stride, _, dilation, _, output_padding = self.geometry
         mask = [wants_input, wants_weight and not apart, False]
-        d_input, d_weight, _ = backward(dz, input, weight, None, *geometry, mask)
+        arguments = stride, padding, dilation, transposed, output_padding, groups
+        d_input, d_weight, _ = backward(dz, input, weight, None, *arguments, mask)
         if apart:
-            sampled = (self._sampled(dz), input) if self.transposed else (dz, self._sampled(input))
+            sampled = (self._sampled(dz), input) if transposed else (dz, self._sampled(input))
             ones, zeros = [1] * self.spatial_dims, [0] * self.spatial_dims
-            unstrided = ones, zeros, ones, self.transposed, zeros, groups
+            unstrided = ones, zeros, ones, transposed, zeros, groups
             _, d_weight, _ = backward(*sampled, weight, None, *unstrided, [False, True, False])
         if wants_input:
             d_input = d_input if rest is None else F.pad(d_input, [-side for side in rest])
             d_input = d_input[0] if unbatched else d_input
         return d_input if wants_input else None, d_weight if wants_weight else None
 
-    def arithmetic(self, problem: Problem) -> tuple[str, float]:
-        _, weight = problem.factors
-        if self._is_depthwise(problem):
-            return "depthwise", math.prod(weight.shape[1:])
-        is_1x1 = math.prod(weight.shape[2:]) == 1 and self.groups == 1
-        return "1x1 convolution" if is_1x1 else "convolution", math.prod(weight.shape[1:])
-
-
-def _each(of_input: _Gradient, of_weight: _Gradient) -> FactorGradients:
-    return lambda dz, input, weight: (
-        None if weight is None else of_input(dz, weight),
-        None if input is None else of_weight(dz, input),
-    )
-
-
-class TransposedConvolution(Convolution):
-    """Its weight is (in, out / groups, *kernel)."""
-
-    transposed = True
-    defaults: ClassVar[Mapping[str, int]] = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
-
-    def product(self, *factors: Shaped) -> Callable[..., Tensor]:
-        _, weight = factors
-        convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[self.spatial_dims - 1]
-        padding = [zeros for zeros, _ in self.sides]
-        geometry = self.stride, padding, self.output_padding, self.groups, self.dilation
-        if not self._overruns(weight.shape, padding):
-            return lambda x, w, bias: convolve(x, w, bias, *geometry)
-
-        def prepared(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-            if not x.is_cpu:
-                return convolve(x, w, bias, *geometry)
-            # A filter of ones spreads the pixels out, and needs no gradient.
-            z, channels = convolve(x, w, groups=self.groups), self.channels(x, w)
-            z = convolve(z, z.new_ones(channels, 1, *w.shape[2:]), None, self.stride, 0, self.output_padding, channels)
-            return z if bias is None else z + self.aligned(bias)
-
-        return prepared
-
-    def scaled(self, weight: Tensor, scale: Tensor) -> Tensor:
-        for_each_input = scale.reshape(self.groups, -1).repeat_interleave(weight.shape[0] // self.groups, dim=0)
-        return weight * for_each_input.view(*weight.shape[:2], *[1] * self.spatial_dims)
-
-    def matrices(self, problem: Problem) -> tuple[Layout, Layout] | None:
+    def is_depthwise(self, problem: Problem) -> bool:
+        """Whether each filter reads one of several channels of an image or a sequence."""
         input, weight = problem.factors
-        keeps_pixels = set(self.stride) == {1} and set(self.sides) == {(0, 0)} and not any(self.output_padding)
-        if math.prod(weight.shape[2:]) > 1 or self.groups > 1 or not keeps_pixels:
-            return None
-        return input, weight.permute(1, 0)
+        is_planar = self.spatial_dims <= 2 and not self.kind.transposed
+        return is_planar and weight.shape[1] == 1 and self.group_count(input.shape) > 1
 
     def arithmetic(self, problem: Problem) -> tuple[str, float]:
-        """Each element of the input is multiplied by one row of the weight, and spread over a larger output."""
-        kind, row = super().arithmetic(problem)
-        input, _ = problem.factors
-        read, written = (math.prod(layout.shape[-1 - self.spatial_dims :]) for layout in (input, problem.result))
-        return kind, row * read / written
+        input, weight = problem.factors
+        depth: float = math.prod(weight.shape[1:])
+        if self.is_depthwise(problem):
+            return "depthwise", depth
+        if self.kind.transposed:  # each element of the input meets one row of the weight, and spreads over the output
+            read, written = (math.prod(layout.shape[-1 - self.spatial_dims :]) for layout in (input, problem.result))
+            depth *= read / written
+        is_1x1 = math.prod(weight.shape[2:]) == 1 and self.geometry.groups == 1
+        return "1x1 convolution" if is_1x1 else "convolution", depth
 
 
-class Conv1d(Convolution):
-    name, spatial_dims = "conv1d", 1
+def _padded(images: Layout, zeros: Sequence[int]) -> Layout:
+    """The layout of `F.pad(images, zeros)`."""
+    shape = list(images.shape)
+    for axis in range(len(zeros) // 2):
+        shape[-1 - axis] += zeros[2 * axis] + zeros[2 * axis + 1]
+    keeps_format = len(shape) in (4, 5) and suggests_channels_last(images)
+    return Layout.dense(shape, images.dtype, channels_last_order(len(shape)) if keeps_format else None)
 
 
-class Conv2d(Convolution):
-    name, spatial_dims = "conv2d", 2
+def _unsqueezed(layout: Layout, dim: int) -> Layout:
+    shape, strides = layout.shape, layout.strides
+    stride = shape[dim] * strides[dim]
+    return layout._replace(shape=(*shape[:dim], 1, *shape[dim:]), strides=(*strides[:dim], stride, *strides[dim:]))
 
 
-class Conv3d(Convolution):
-    name, spatial_dims = "conv3d", 3
-
-
-class ConvTranspose1d(TransposedConvolution):
-    name, spatial_dims = "conv_transpose1d", 1
-
-
-class ConvTranspose2d(TransposedConvolution):
-    name, spatial_dims = "conv_transpose2d", 2
-
-
-class ConvTranspose3d(TransposedConvolution):
-    name, spatial_dims = "conv_transpose3d", 3
-
-
-class DepthwiseConv2d(Conv2d):
-    """Its groups follow from the input, and its field `groups` is 0."""
-
-    name = "depthwise_conv2d"
-
-    def group_count(self, input: Sequence[int]) -> int:
-        return input[-3]
-
-    def check_channels(self, input: Shape, weight: Shape) -> None:
-        channels = self.group_count(input)
-        if weight[1] != 1 or weight[0] % channels != 0:
-            raise self.mismatch(input, weight, f"the weight must be ({channels} channels * multiplier, 1, kh, kw)")
-
-
-TORCH_CONVOLUTIONS: dict[str, type[Convolution]] = {
-    op.name: op for op in (Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)
+CONV1D, CONV2D, CONV3D = (ConvolutionKind(f"conv{axes}d", axes) for axes in (1, 2, 3))
+CONV_TRANSPOSE1D, CONV_TRANSPOSE2D, CONV_TRANSPOSE3D = (
+    ConvolutionKind(f"conv_transpose{axes}d", axes, transposed=True) for axes in (1, 2, 3)
+)
+DEPTHWISE_CONV2D = ConvolutionKind("depthwise_conv2d", 2, depthwise=True)
+TORCH_CONVOLUTIONS = {
+    kind.name: kind for kind in (CONV1D, CONV2D, CONV3D, CONV_TRANSPOSE1D, CONV_TRANSPOSE2D, CONV_TRANSPOSE3D)
 }
-CONVOLUTIONS: list[type[Convolution]] = [*TORCH_CONVOLUTIONS.values(), DepthwiseConv2d]

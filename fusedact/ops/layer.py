@@ -6,19 +6,16 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from fusedact.activations import Activation
 from fusedact.ir import RESULT, Activate, Add, Epilogue, Operand, Scale, Stage
 from fusedact.ir.backward import EpilogueBackward, Named
 from fusedact.ir.graph import EpilogueGraph
-from fusedact.ir.layout import Layout
+from fusedact.ir.layout import Layout, nbytes
 from fusedact.ir.sequence import forward_graph, run_stages
-from fusedact.ops.base import Backward, Forward, Means, Problem, Work, nbytes
-from fusedact.ops.channels import ChannelOp, must_recompute
-from fusedact.triton_kernels.common.binding import Kernel
-from fusedact.triton_kernels.common.launch import Gpu
-from fusedact.triton_kernels.common.tiling import RULES, Choice
+from fusedact.ops.base import Backward, Op, Problem, Work, fitted
 
 EPILOGUE = Epilogue(
     Scale("scale"),
@@ -42,12 +39,22 @@ class Shaped(Protocol):
 FactorGradients = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor | None, Tensor | None]]
 
 
+def each_gradient(
+    of_input: Callable[[Tensor, Tensor], Tensor], of_weight: Callable[[Tensor, Tensor], Tensor]
+) -> FactorGradients:
+    """From a function for each factor, of the product's gradient and the other factor."""
+    return lambda dz, input, weight: (
+        None if weight is None else of_input(dz, weight),
+        None if input is None else of_weight(dz, input),
+    )
+
+
 def layer_operands(input: str, weight: str, bias: str, epilogue: Epilogue) -> tuple[str, ...]:
     """A layer's operands start as those of PyTorch's ops do, and the rest follow in their stages' order."""
     return (input, weight, bias, *[name for name in epilogue.operands if name != bias])
 
 
-class Layer(ChannelOp):
+class Layer(Op):
     """A family adds a product. The epilogue, its routes and its gradients are shared."""
 
     epilogue = EPILOGUE
@@ -63,10 +70,8 @@ class Layer(ChannelOp):
         """The length of the bias that `product` takes, if it takes one."""
 
     @abstractmethod
-    def kernel(self, problem: Problem, epilogue: EpilogueGraph, gpu: Gpu, choice: Choice) -> Kernel: ...
-
-    @abstractmethod
-    def factor_gradients(self, problem: Problem, means: Means) -> FactorGradients: ...
+    def factor_gradients(self, problem: Problem) -> FactorGradients:
+        """From PyTorch's own ops."""
 
     @abstractmethod
     def arithmetic(self, problem: Problem) -> tuple[str, float]:
@@ -78,6 +83,13 @@ class Layer(ChannelOp):
         _, _, bias, *_ = self.operands
         return bias
 
+    def product_layout(self, epilogue: Epilogue, device: torch.device, *factors: Layout) -> Layout:
+        return Layout.dense(self.product_shape(*[factor.shape for factor in factors]), factors[0].dtype)
+
+    def scaled(self, weight: Tensor, scale: Tensor) -> Tensor:
+        """`weight` with a per-channel scale folded in."""
+        return weight * scale.view(-1, *[1] * (weight.dim() - 1))
+
     def per_channel(self, name: str, operands: Mapping[str, Shaped]) -> bool:
         shape = operands[name].shape
         return len(shape) == 1 and shape[0] == self.channels(*[operands[factor] for factor in self.factors])
@@ -87,10 +99,11 @@ class Layer(ChannelOp):
         return len(stages) > 0 and stages[0].name == self.bias and self.per_channel(self.bias, operands)
 
     def outputs(
-        self, activation: Activation, operands: Mapping[str, Layout], wanted: Collection[str]
+        self, activation: Activation, operands: Mapping[str, Layout], wanted: Collection[str], device: torch.device
     ) -> dict[str, Layout]:
         epilogue = self.epilogue.select(activation, operands)
-        layouts, kept = self.value_layouts(epilogue, operands), epilogue.kept(self._wanted_of_epilogue(wanted))
+        product = self.product_layout(epilogue, device, *[operands[name] for name in self.factors])
+        layouts, kept = epilogue.layouts(product, operands), epilogue.kept(self._wanted_of_epilogue(wanted))
         return {name: layouts[name] for name in (RESULT, *kept) if name not in operands}
 
     def _wanted_of_epilogue(self, wanted: Collection[str]) -> list[str]:
@@ -100,8 +113,6 @@ class Layer(ChannelOp):
     def saved(self, problem: Problem) -> list[str]:
         wanted = problem.wanted
         kept = problem.epilogue.kept(self._wanted_of_epilogue(wanted))
-        if must_recompute(problem):
-            return list(dict.fromkeys([*problem.operands, *kept]))
         partners = [name for name in self.factors if any(other != name and other in wanted for other in self.factors)]
         return [*partners, *kept]
 
@@ -110,9 +121,7 @@ class Layer(ChannelOp):
 
     def compute(self, activation: Activation, operands: Mapping[str, Tensor]) -> Tensor:
         """`reference`, from operands by name."""
-        return self._compute(self.epilogue.select(activation, operands).stages, operands)
-
-    def _compute(self, stages: Sequence[Stage], operands: Mapping[str, Tensor]) -> Tensor:
+        stages = self.epilogue.select(activation, operands).stages
         input, weight, *_ = self.operands
         product, bias = self.product(*[operands[name] for name in self.factors]), None
         if self.starts_with_bias(stages, operands):
@@ -142,14 +151,6 @@ class Layer(ChannelOp):
         """The whole epilogue as a kernel's, which stores these outputs."""
         return forward_graph(problem.epilogue.trace(self.all_aligned(problem.operands)), outputs)
 
-    def triton(self, problem: Problem, gpu: Gpu, choice: Choice = RULES) -> Forward:
-        if problem.factors[0].numel == 0:  # the product is all zeros, and no kernel needs a case for that
-            return self.library(problem, gpu)
-        graph = self.graph(problem, problem.written)
-        kernel = self.kernel(problem, graph, gpu, choice)
-        factors, loaded = self.picker(self.factors), self.picker(graph.operands)
-        return Forward(lambda *operands: kernel(factors(operands), loaded(operands)), kernel.name, kernel.tilings)
-
     def epilogue_backward(self, problem: Problem) -> EpilogueBackward:
         """From the result's gradient to those of the product and of the epilogue's operands."""
         wanted = {name: self.aligned(layout) for name, layout in problem.wanted.items() if name not in self.factors}
@@ -157,33 +158,29 @@ class Layer(ChannelOp):
             wanted = {self.epilogue.source: problem.result.to(problem.dtype), **wanted}
         return EpilogueBackward(problem.epilogue, wanted)
 
-    def backward(self, problem: Problem, means: Means) -> Backward:
-        """One pass for the product's gradient and those of the epilogue's operands, and then the factors' gradients."""
-        epilogue, wanted = self.epilogue_backward(problem), problem.wanted
-        factor_gradients = self.factor_gradients(problem, means)
+    def backward(
+        self, problem: Problem, of_epilogue: Backward | None = None, of_factors: FactorGradients | None = None
+    ) -> Backward:
+        """The epilogue's backward and then the factors' gradients, for each of which a back end may have kernels."""
+        of_epilogue = of_epilogue or self.epilogue_backward(problem).in_pytorch
+        of_factors = of_factors or self.factor_gradients(problem)
         input, weight, *_ = self.operands
-        source, recomputes = self.epilogue.source, means.gpu is None and must_recompute(problem)
-        reshaped = [name for name, layout in problem.operands.items() if self.spatial_dims and len(layout.shape) == 1]
+        source, wanted = self.epilogue.source, problem.wanted
+        per_channel = [name for name, layout in problem.operands.items() if self.aligned(layout) != layout]
+        flattened = {name: wanted[name] for name in per_channel if name in wanted}
 
         def run(saved: Named, grads: Named) -> Named:
-            readable = saved | self._preactivation(problem.epilogue, saved) if recomputes else saved
-            readable = self.all_aligned(readable) if reshaped else readable
-            if means.gpu is None:
-                gradients = epilogue.in_pytorch(grads[RESULT], readable, extra=grads)
-            else:
-                gradients = epilogue.in_triton(grads[RESULT], readable)
-            for name in gradients.keys() & reshaped:
-                gradients[name] = gradients[name].reshape(wanted[name].shape)
+            gradients = of_epilogue(self.all_aligned(saved) if per_channel else saved, grads)
             if source in gradients:
                 factors = saved.get(input) if weight in wanted else None, saved.get(weight) if input in wanted else None
-                gradients |= self.named(factor_gradients(gradients.pop(source), *factors))
-            return gradients
+                d_input, d_weight = of_factors(gradients.pop(source), *factors)
+                if d_input is not None:
+                    gradients[input] = d_input
+                if d_weight is not None:
+                    gradients[weight] = d_weight
+            return fitted(gradients, flattened) if flattened else gradients
 
         return run
-
-    def _preactivation(self, epilogue: Epilogue, operands: Named) -> Named:
-        position = next(index for index, stage in enumerate(epilogue.stages) if isinstance(stage, Activate))
-        return {epilogue.links[position].input: self._compute(epilogue.stages[:position], operands)}
 
     def work(self, problem: Problem) -> Work:
         kind, depth = self.arithmetic(problem)
@@ -191,6 +188,5 @@ class Layer(ChannelOp):
         # cuDNN's convolution adds its bias in a kernel of its own. The matmuls and oneDNN do not.
         if self.starts_with_bias(stages, operands) and (kind == "matmul" or problem.device.type == "cpu"):
             stages = stages[1:]
-        slow = sum(stage.is_slow_unfused(operands) for stage in stages)
         moved = nbytes(*problem.layouts, *problem.outputs)
-        return Work(kind, 2 * depth * y.numel, moved, nbytes(y), len(stages), broadcast_ops=slow)
+        return Work(kind, 2 * depth * y.numel, moved, nbytes(y), len(stages))

@@ -5,43 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedact import compat
 from fusedact.activations import Activation
-from fusedact.backends.vendor.kernels import PYTORCH_ONLY, Selectors
 from fusedact.errors import ArgumentValueError
-from fusedact.ir import Epilogue
 from fusedact.ir.layout import Layout
-from fusedact.ops import norm_library, norm_triton
-from fusedact.ops.base import Backward, Forward, Means, Problem, Shape
-from fusedact.ops.norm_base import AFFINE, RUNNING, TAIL, Norm, NormArguments
-from fusedact.triton_kernels.common.launch import Gpu
-from fusedact.triton_kernels.common.tiling import RULES, Choice
+from fusedact.ops.base import Shape
+from fusedact.ops.norm_base import AFFINE, RUNNING, TAIL, Norm, NormArguments, in_memory_format
 
 aten = torch.ops.aten
 
 
-class RoutedNorm(Norm):
-    """No vendor's norm has an epilogue, so the library route is the Triton route wherever that can run."""
-
-    def triton(self, problem: Problem, gpu: Gpu, choice: Choice = RULES) -> Forward:
-        return norm_triton.forward(self, problem) if problem.result.numel else norm_library.forward(self, problem)
-
-    def library(self, problem: Problem, gpu: Gpu | None, selectors: Selectors = PYTORCH_ONLY) -> Forward:
-        return norm_library.forward(self, problem) if gpu is None else self.triton(problem, gpu)
-
-    def backward(self, problem: Problem, means: Means) -> Backward:
-        if means.route == "unfused" or not problem.result.numel:
-            return self.differentiable_backward(problem)
-        return (norm_library if means.gpu is None else norm_triton).backward(self, problem)
-
-
 @dataclass(frozen=True)
-class BatchNorm(RoutedNorm):
+class BatchNorm(Norm):
     name = "batch_norm"
     operands = ("input", *AFFINE, *RUNNING, *TAIL.operands)
     numbers: ClassVar[Mapping[str, float]] = {"momentum": 0.1, "eps": 1e-5}
@@ -50,7 +32,7 @@ class BatchNorm(RoutedNorm):
     training: bool = False
 
     @property
-    def geometry(self) -> list[int]:
+    def attributes(self) -> list[int]:
         return [self.spatial_dims, int(self.training)]
 
     @property
@@ -81,6 +63,14 @@ class BatchNorm(RoutedNorm):
                 f"batch_norm: training needs more than 1 value per channel, but input has the shape {shapes['input']}"
             )
 
+    def product_layout(self, device: torch.device, operands: Mapping[str, Layout]) -> Layout:
+        """PyTorch's own kernel for a GPU keeps any order of the axes, where the vendors' know only the two formats."""
+        input = operands["input"]
+        if device.type != "cuda":
+            return in_memory_format(input)
+        tensors = [operands[name].hollow(device) if name in operands else None for name in ("input", *AFFINE, *RUNNING)]
+        return input.like() if compat.normalizes_natively(*tensors, self.measures) else in_memory_format(input)
+
     def in_pytorch(self, given: NormArguments) -> Tensor:
         input, weight, bias, mean, variance, momentum, eps = given
         return F.batch_norm(input, mean, variance, weight, bias, self.measures, momentum, eps)
@@ -103,7 +93,7 @@ class BatchNorm(RoutedNorm):
 
 
 @dataclass(frozen=True)
-class GroupNorm(RoutedNorm):
+class GroupNorm(Norm):
     name = "group_norm"
     operands = ("input", *AFFINE, *TAIL.operands)
     numbers: ClassVar[Mapping[str, float]] = {"eps": 1e-5}
@@ -113,7 +103,7 @@ class GroupNorm(RoutedNorm):
     widens: bool = False  # the result is float32, as under a GPU's autocast. The input is read as it is
 
     @property
-    def geometry(self) -> list[int]:
+    def attributes(self) -> list[int]:
         return [self.spatial_dims, self.groups, int(self.widens)]
 
     def statistics_shape(self, input: Shape) -> Shape:
@@ -134,8 +124,10 @@ class GroupNorm(RoutedNorm):
         if math.prod(input) == self.groups:
             raise ArgumentValueError(f"group_norm: input {input} has only 1 value for each of its {self.groups} groups")
 
-    def product_layout(self, epilogue: Epilogue, *factors: Layout) -> Layout:
-        layout = super().product_layout(epilogue, *factors)
+    def product_layout(self, device: torch.device, operands: Mapping[str, Layout]) -> Layout:
+        input = operands["input"]
+        keeps_format = device.type == "cpu" or _gpus_keep_format()
+        layout = in_memory_format(input) if keeps_format else Layout.dense(input.shape, input.dtype)
         return layout.to(torch.float32) if self.widens else layout
 
     def in_pytorch(self, given: NormArguments) -> Tensor:
@@ -161,6 +153,14 @@ class GroupNorm(RoutedNorm):
     def _sizes(self, input: Tensor) -> tuple[int, int, int, int]:
         batch, channels, *sizes = input.shape
         return batch, channels, math.prod(sizes), self.groups
+
+
+@cache
+def _gpus_keep_format() -> bool:
+    """Whether GroupNorm keeps channels_last off the CPU, which torch 2.11 does not. Meta tensors follow the GPUs."""
+    with compat.modes_disabled():
+        images = torch.empty(2, 2, 2, 2, device="meta", memory_format=torch.channels_last)
+        return not F.group_norm(images, 1).is_contiguous()
 
 
 def _readable(tensor: Tensor) -> Tensor:

@@ -15,15 +15,13 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import Activation
-from fusedact.backends.vendor.problem import channels_last_order, suggests_channels_last
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
 from fusedact.ir import PRODUCT, RESULT, Add, Epilogue, Scale, Values
-from fusedact.ir.backward import Named, summed, walk_back
-from fusedact.ir.layout import Layout
+from fusedact.ir.backward import EpilogueBackward, Named, summed, walk_back
+from fusedact.ir.layout import Layout, channels_last_order, nbytes, suggests_channels_last
 from fusedact.ir.sequence import run_stages
 from fusedact.ir.stage import T
-from fusedact.ops.base import Argument, Backward, Problem, Shape, Work, nbytes
-from fusedact.ops.channels import ChannelOp, must_recompute
+from fusedact.ops.base import Argument, Backward, Op, Problem, Shape, Work, fitted
 from fusedact.ops.layer import EPILOGUE
 
 MEAN, RSTD = "mean", "rstd"  # hidden outputs in float32, with a value for each channel, and in GroupNorm each sample
@@ -56,7 +54,20 @@ def tail(epilogue: Epilogue) -> Epilogue:
     return epilogue.after(len([stage for stage in epilogue.stages if stage.name in AFFINE]))
 
 
-class Norm(ChannelOp):
+def in_memory_format(input: Layout) -> Layout:
+    """Channels-last if PyTorch takes the input to be so, and otherwise contiguous."""
+    _, channels, *sizes = input.shape
+    differs = len(sizes) in (2, 3) and channels != 1 and any(size != 1 for size in sizes)  # from a contiguous one
+    order = channels_last_order(len(input.shape)) if differs and suggests_channels_last(input) else None
+    return Layout.dense(input.shape, input.dtype, order)
+
+
+def reaches_norm(wanted: Collection[str]) -> bool:
+    """Whether backward goes on past the tail."""
+    return any(name in wanted for name in ("input", *AFFINE))
+
+
+class Norm(Op):
     """Backward computes the values up to the residual again from the input. It keeps later ones as a layer does."""
 
     factors = ("input",)
@@ -120,12 +131,9 @@ class Norm(ChannelOp):
                 )
         super().check_shapes(shapes)
 
-    def product_layout(self, epilogue: Epilogue, *factors: Layout) -> Layout:
-        (input,) = factors
-        _, channels, *sizes = input.shape
-        differs = len(sizes) in (2, 3) and channels != 1 and any(size != 1 for size in sizes)  # from a contiguous one
-        order = channels_last_order(len(input.shape)) if differs and suggests_channels_last(input) else None
-        return Layout.dense(input.shape, input.dtype, order)
+    @abstractmethod
+    def product_layout(self, device: torch.device, operands: Mapping[str, Layout]) -> Layout:
+        """That of `in_pytorch`'s result."""
 
     def statistics_layout(self, input: Layout) -> Layout:
         return Layout.dense(self.statistics_shape(input.shape), torch.float32)
@@ -137,20 +145,45 @@ class Norm(ChannelOp):
         return [name for name in kept if name not in self.operands]
 
     def outputs(
-        self, activation: Activation, operands: Mapping[str, Layout], wanted: Collection[str]
+        self, activation: Activation, operands: Mapping[str, Layout], wanted: Collection[str], device: torch.device
     ) -> dict[str, Layout]:
         epilogue = self.epilogue.select(activation, operands)
         # The residual is not kept, because PyTorch lets a model overwrite it before backward.
-        kept = self.read_back(epilogue, wanted) if "residual" in operands else []
-        layouts, statistics = self.value_layouts(epilogue, operands), [MEAN, RSTD] if wanted else []
+        can_recompute = reaches_norm(wanted) and "residual" not in operands
+        kept = [] if can_recompute else self.read_back(epilogue, wanted)
+        layouts = epilogue.layouts(self.product_layout(device, operands), operands)
+        statistics = [MEAN, RSTD] if reaches_norm(wanted) else []
         values = {name: layouts[name] for name in (RESULT, *kept)}
         return values | dict.fromkeys(statistics, self.statistics_layout(operands["input"]))
 
     def saved(self, problem: Problem) -> list[str]:
-        unread = [*RUNNING, "output_residual", *([] if must_recompute(problem) else ["residual"])]
-        read = self.read_back(problem.epilogue, problem.wanted)
+        rest, wanted = tail(problem.epilogue), problem.wanted
+        if not reaches_norm(wanted):
+            return rest.kept(wanted)
+        read = rest.kept([rest.source, *wanted])
+        operands = ["input", "weight", *(["bias", "prelu_weight"] if self.recomputes_tail(problem) else []), *read]
         outputs = [name for name in problem.written if name != RESULT or RESULT in read]
-        return [*(name for name in problem.operands if name not in unread), *outputs]
+        return [*(name for name in problem.operands if name in operands), *outputs]
+
+    def recomputes_tail(self, problem: Problem) -> bool:
+        """Whether backward can compute what it reads of the tail from the input. A kernel does, even the result."""
+        return "residual" not in problem.operands and bool(self.read_back(problem.epilogue, problem.wanted))
+
+    def copied(self, problem: Problem) -> list[str]:
+        return ["bias"] if "bias" in self.saved(problem) else []
+
+    def tail_backward(self, problem: Problem) -> EpilogueBackward:
+        """From the result's gradient to those of the tail's operands, and of its source if backward goes on."""
+        rest = tail(problem.epilogue)
+        wanted = {name: self.aligned(layout) for name, layout in problem.wanted.items() if name in rest.operands}
+        if reaches_norm(problem.wanted):
+            wanted[rest.source] = self.product_layout(problem.device, problem.operands)
+        return EpilogueBackward(rest, wanted)
+
+    def tail_only(self, problem: Problem, of_tail: Backward) -> Backward:
+        """The whole backward, where it ends with the tail."""
+        wanted = problem.wanted
+        return lambda saved, grads: fitted(of_tail(self.all_aligned(saved), grads), wanted)
 
     def recomputes(self, problem: Problem) -> bool:
         """Whether backward reads a value that was not saved."""
@@ -176,9 +209,11 @@ class Norm(ChannelOp):
 
         return run
 
-    def differentiable_backward(self, problem: Problem) -> Backward:
+    def backward(self, problem: Problem) -> Backward:
         """In float32. MEAN and RSTD are outputs, so what flows back to them is passed on to the input here."""
         shape, wanted = problem.result.shape, problem.wanted
+        if not reaches_norm(wanted):
+            return self.tail_only(problem, self.tail_backward(problem).in_pytorch)
         layouts = {name: self.aligned(layout) for name, layout in wanted.items() if name != "input"}
         layouts |= {PRODUCT: problem.result.to(torch.float32)} if "input" in wanted else {}
 
@@ -202,18 +237,11 @@ class Norm(ChannelOp):
                 gradients["input"] = input_gradient(gradient, normalized, rstd, average, slope)
             elif "input" in wanted:
                 gradients["input"] = gradients.pop(PRODUCT) * rstd
-            return self.fitted(gradients, wanted)
+            return fitted(gradients, wanted)
 
         return run
-
-    @staticmethod
-    def fitted(gradients: Named, wanted: Mapping[str, Layout]) -> Named:
-        """Each wanted gradient in its operand's shape and dtype."""
-        return {name: gradients[name].reshape(layout.shape).to(layout.dtype) for name, layout in wanted.items()}
 
     def work(self, problem: Problem) -> Work:
         (input,), stages = problem.factors, tail(problem.epilogue).stages
         moved = nbytes(*problem.layouts, *problem.outputs, input if self.measures else None)
-        slow = sum(stage.is_slow_unfused(problem.operands) for stage in stages)
-        work = Work("norm", 0, moved, nbytes(problem.result), len(stages), broadcast_ops=slow)
-        return work._replace(saves_memory=self.recomputes(problem), statistics_kernels=2 * self.measures)
+        return Work("norm", 0, moved, nbytes(problem.result), len(stages), saves_memory=self.recomputes(problem))

@@ -15,39 +15,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
-import platformdirs
 import torch
 from filelock import FileLock
 
+from fusedact.backends.candidate import Winner
 from fusedact.language import TRITON_VERSION
 from fusedact.ops.base import Problem
 from fusedact.policy.options import ROUTES, STATE
-from fusedact.triton_kernels.common.tiling import KERNELS, RULES, Block, Choice
 
-FORMAT = 2
-
-
-class Winner(NamedTuple):
-    """A way to run a problem. A kernel that is None, is unknown or cannot run the problem is left to the rules."""
-
-    route: str
-    kernel: str | None = None  # of a layer, or of a block's first layer
-    block: Block = None  # the Triton kernel's tile
-    second_kernel: str | None = None  # on the library route, of a block's second layer
-    gradient_kernel: str | None = None  # on the library route, of the gradients of the input and the weights
-
-    @property
-    def choice(self) -> Choice:
-        """For the Triton route."""
-        return Choice(self.kernel, self.block) if self.kernel is None or self.kernel in KERNELS else RULES
-
-    def __str__(self) -> str:
-        tile = self.block and "x".join(map(str, self.block))
-        second = self.second_kernel and f"second layer {self.second_kernel}"
-        gradients = self.gradient_kernel and f"gradients {self.gradient_kernel}"
-        return ", ".join(filter(None, (self.route, self.kernel, tile, second, gradients)))
+FORMAT = 3
 
 
 Machines = dict[str, dict[str, Winner]]
@@ -58,7 +35,11 @@ class _NewerFormat(ValueError):
 
 
 def location() -> Path:
-    return Path(os.environ.get("FUSEDACT_CACHE_DIR") or platformdirs.user_cache_dir("fusedact")) / "tuning.json"
+    if folder := os.environ.get("FUSEDACT_CACHE_DIR"):
+        return Path(folder).expanduser() / "tuning.json"
+    import platformdirs  # late, so that a machine without it can run with a folder of its own
+
+    return platformdirs.user_cache_path("fusedact") / "tuning.json"
 
 
 _imposed: list[Winner] = []
@@ -119,7 +100,7 @@ def machine_key(device: torch.device) -> str:
 def problem_key(problem: Problem) -> str:
     """Weights keep their sizes. The others, which follow the batch, are rounded up to powers of two."""
     op = problem.op
-    parts = [op.name + "".join(f" {value}" for value in op.geometry), problem.activation.name]
+    parts = [op.name + "".join(f" {value}" for value in op.attributes), problem.activation.name]
     for index, (name, layout) in enumerate(zip(op.operands, problem.layouts)):
         if layout:
             exact = index > 0 and name in op.factors and op.autocasts
@@ -159,14 +140,15 @@ def _winner(
     kernel: str | None = None,
     second_kernel: str | None = None,
     gradient_kernel: str | None = None,
+    passes: str | None = None,
 ) -> Winner:
     if route not in ROUTES:
         raise ValueError(f"{route!r} is not a route")
-    for name in (kernel, second_kernel, gradient_kernel):
+    for name in (kernel, second_kernel, gradient_kernel, passes):
         if not isinstance(name, str | None):
             raise ValueError(f"{name!r} is not a kernel's name")
     tile = None
     if block is not None:
         rows, cols = map(int, block)
         tile = rows, cols
-    return Winner(route, kernel, tile, second_kernel, gradient_kernel)
+    return Winner(route, kernel, tile, second_kernel, gradient_kernel, passes)

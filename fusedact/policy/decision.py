@@ -10,7 +10,7 @@ import torch
 from fusedact.activations import Activation, ActivationLike, resolve
 from fusedact.ir.layout import Layout
 from fusedact.ops.base import FUSED_DTYPES, Problem
-from fusedact.policy import cache, cost
+from fusedact.policy import cache, ranking
 from fusedact.policy.device import STAND_INS, describe
 from fusedact.policy.options import ROUTES, STATE, check_route
 from fusedact.triton_kernels.common.launch import Gpu
@@ -111,9 +111,15 @@ def kernel_target(device: torch.device, activation: Activation, training: bool) 
     return gpu
 
 
+def gpu_for(problem: Problem) -> Gpu | None:
+    """Where Triton kernels can run the problem, if they can."""
+    target = kernel_target(problem.device, problem.activation, problem.training)
+    return target if isinstance(target, Gpu) else None
+
+
 def choose(problem: Problem, route: str) -> Decision:
     """`route` is "auto" or the one that is forced."""
-    obstacle = unsupported(problem.device, problem.layouts)
+    obstacle = unsupported(problem.device, problem.floating)
     if obstacle is not None:
         return unfused_because(obstacle, route)
     gpu = kernel_target(problem.device, problem.activation, problem.training)
@@ -127,5 +133,5 @@ def choose(problem: Problem, route: str) -> Decision:
         return Decision("triton", "kernels are being interpreted")
     if tuned is not None and tuned.route in runnable:
         return Decision(tuned.route, "the fastest when it was tuned on this machine", tuned)
-    route, reason = cost.fastest(problem, gpu if isinstance(gpu, Gpu) else None)
+    route, reason = ranking.default_route(problem, gpu if isinstance(gpu, Gpu) else None)
     return Decision(route, reason if isinstance(gpu, Gpu) else f"{reason}; {gpu}")

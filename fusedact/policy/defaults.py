@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import torch
 
+from fusedact.backends.candidate import PYTORCH
+from fusedact.backends.problem import VendorProblem
 from fusedact.backends.vendor import mkl, onednn
-from fusedact.backends.vendor.kernels import AS_CONVOLUTION, AS_MATMUL, CUBLASLT, CUDNN, ONEDNN, ONEDNN_FUSED, PYTORCH
-from fusedact.backends.vendor.problem import VendorProblem, is_dense
-from fusedact.ir.layout import Layout
+from fusedact.backends.vendor.kernels import AS_MATMUL, CUBLASLT, CUDNN, ONEDNN, ONEDNN_FUSED
 from fusedact.ops.base import Problem, Work
-from fusedact.ops.convolution import Convolution
+from fusedact.policy.gpu_rules import H200, HOPPER_RULES
 from fusedact.policy.rule import Evidence, KernelRule, Processor, RouteRule
 
-H200 = "nvidia-h200-routes.csv"
 EPYC_AVX2 = "amd-epyc-avx2-2-threads.json"
 EPYC_AVX512 = "amd-epyc-avx512-2-threads.json"
 XEON = "intel-xeon-2-00ghz-avx512-2-threads.json"
@@ -236,19 +235,6 @@ def avoided_ops(problem: Problem, work: Work) -> int:
     return work.tail_ops - (work.kind == "pointwise") - keeps_preactivation
 
 
-def may_change_format(problem: Problem) -> bool:
-    """Whether eager might write a contiguous result on a CPU, where the fused routes write channels_last_3d.
-
-    PyTorch keeps that format only in oneDNN, which it can pass over for a single volume, or a filter of one tap.
-    """
-    op, result = problem.op, problem.result
-    if not isinstance(op, Convolution) or op.spatial_dims < 3 or is_dense(result, range(len(result.shape))):
-        return False
-    input, weight = problem.factors
-    is_batch = len(input.shape) == 5 and input.shape[0] > 1
-    return not (is_batch and weight.shape[-2:] != (1, 1) and op.suits_onednn and onednn.available(problem.dtype))
-
-
 def _keeps_less_cheaply(problem: Problem, work: Work) -> bool:
     """A block's Python must cost under 5%, and so must computing the activation again, which takes a width of 512."""
     if work.kind == "norm":  # its Python takes as long as PyTorch's kernels do on a few hundred KiB
@@ -282,25 +268,8 @@ ROUTE_RULES = (
     RouteRule(
         "it avoids 32 MiB or more of intermediate tensors",
         lambda problem, work: problem.training and avoided_ops(problem, work) * work.tail_bytes >= _FRESH_BYTES,
-        Evidence(XEON, ("NeRF 32768x64, hidden 256", "MobileNetV2 1x1/1 16 to 96 at 8x112x112, NHWC"), training=True),
+        Evidence(XEON, ("NeRF 32768x64, hidden 256",), training=True),
     ),
 )
 
-EVIDENCE = [rule.evidence for rule in KERNEL_RULES] + [rule.evidence for rule in ROUTE_RULES]
-
-
-def packed_linear_kernel(input: Layout, weight: Layout, processor: Processor | None) -> str:
-    """The kernel for which a frozen model, which is not tuned, packs a linear layer. With PYTORCH it packs nothing.
-
-    A call into oneDNN costs more than a small matmul takes in all: see "raw oneDNN" in the row "Tiny 2x16 to 16" of
-    XEON and EPYC_AVX512. With AVX2 its matmul loses to MKL's on all but a few rows: see the same peer for the linear
-    layers of EPYC_AVX2. Its convolution does not, but costs more to call, and is slow from a depth of 4096.
-    """
-    out_features, depth = weight.shape[0], weight.shape[-1]
-    if input.numel * out_features < 2**20:
-        return PYTORCH
-    if processor is not Processor.AMD_AVX2 or weight.dtype != torch.float32 or weight.numel < 2**16:
-        return ONEDNN
-    if depth < 4096:
-        return AS_CONVOLUTION
-    return ONEDNN if input.numel <= 128 * depth else PYTORCH
+EVIDENCE = [rule.evidence for rule in KERNEL_RULES] + [rule.evidence for rule in (*ROUTE_RULES, *HOPPER_RULES)]

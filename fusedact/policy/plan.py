@@ -7,60 +7,66 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from fusedact import compat
-from fusedact.ir import RESULT
+from fusedact.backends.candidate import Candidate, Forward, Halves, Winner
+from fusedact.backends.chunks import in_chunks
 from fusedact.ir.backward import Named
-from fusedact.ops.base import Argument, Backward, Forward, Halves, Item, Means, Problem, picker
-from fusedact.ops.chunks import in_chunks
-from fusedact.policy import cost, selection
-from fusedact.policy.cache import Winner
-from fusedact.policy.decision import Decision, kernel_target
+from fusedact.ops.base import Argument, Backward, Item, Problem, picker
+from fusedact.policy import ranking
+from fusedact.policy.chunking import chunk_rows
+from fusedact.policy.decision import Decision, gpu_for
 from fusedact.policy.device import warn_once
 from fusedact.policy.options import Call
-from fusedact.triton_kernels.common.launch import Gpu, KernelFailure
+from fusedact.triton_kernels.common.launch import KernelFailure
 
 
 class Plan:
-    """How a fused problem runs, forward and backward."""
+    """Runs the best of a problem's candidates, forward and backward, and moves on to the next if a kernel fails.
 
-    route: str
-    reason: str
-    _forward: Callable[..., Sequence[Tensor]]
-    _halves: Halves | None
-    _backward: Backward
+    Every candidate saves the same tensors, so that is sound even between a forward and its backward.
+    """
 
     def __init__(self, problem: Problem, decision: Decision, forced: bool) -> None:
-        self.problem, self.forced = problem, forced
+        self.problem, self.route, self._why = problem, decision.route, decision.reason
         self.saved = problem.op.saved(problem) if problem.training else []
+        self.copied = problem.op.copied(problem) if problem.training else []
         self.arguments = problem.op.arguments
-        self.pick_saved = picker([*self.arguments, *problem.output_names], self.saved)
-        gpu = kernel_target(problem.device, problem.activation, problem.training)
-        self._settle(decision, gpu if isinstance(gpu, Gpu) and problem.result.numel else None)
+        originals = [f"original {name}" if name in self.copied else name for name in self.arguments]
+        self.pick_saved = picker([*originals, *self.copied, *problem.output_names], self.saved)
+        # A product's gradients are new tensors, and so is a sum. Any other may be the result's own, or a view of it.
+        whole = [name for name, layout in problem.wanted.items() if layout.numel == problem.result.numel]
+        of_epilogue = [name for name in problem.wanted if name not in problem.op.factors or not problem.op.has_products]
+        self.may_share_gradients = len(of_epilogue) > 1 or any(name in whole for name in of_epilogue)
+        # Triton was asked for, by the route or by interpreting kernels on a CPU.
+        self.forced = self.route == "triton" and (forced or problem.device.type == "cpu")
+        self._gpu, self._tuned = gpu_for(problem), decision._tuned or Winner(decision.route)
 
-    def _settle(self, decision: Decision, gpu: Gpu | None) -> None:
-        """`gpu` is where Triton kernels run, if this plan may use any."""
-        op, winner = self.problem.op, decision._tuned or Winner(decision.route)
-        selectors = selection.selectors(winner)
+        self._forwards = ranking.forwards(problem, self.route, self._gpu, self._tuned)
+        self._take_forward(next(self._forwards))
+        if problem.training:
+            self._backwards = ranking.backwards(problem, self.forward_name, self._gpu, self._tuned, forced=self.forced)
+            self._take_backward(next(self._backwards))
 
-        def planned(problem: Problem) -> Forward:
-            if decision.route == "triton" and gpu is not None:
-                return op.triton(problem, gpu, winner.choice)
-            return op.library(problem, gpu, selectors)
+    def _take_forward(self, candidate: Candidate[Forward]) -> None:
+        def for_chunk(chunk: Problem) -> Forward:
+            name = candidate.name
+            ranked = ranking.forwards(chunk, name.route, self._gpu, self._tuned._replace(passes=name.passes))
+            return next(ranked).plan()
 
-        forward = planned(self.problem)
-        if rows := cost.chunk_rows(self.problem, forward, gpu):
-            forward = in_chunks(self.problem, rows, planned)
-        self.route, self.reason = decision.route, f"{decision.reason}; runs as: {forward.description}"
+        forward = candidate.plan()
+        if not forward.hidden_on_chip and (rows := chunk_rows(self.problem, self._gpu)):
+            forward = in_chunks(self.problem, rows, for_chunk)
+        self.forward_name, self.reason = candidate.name, f"{self._why}; runs as: {forward.description}"
         self._forward, self._halves = forward.run, forward.halves
-        if self.problem.training:
-            means = Means(decision.route, gpu, winner.choice, cost.LARGEST_BACKWARD_EPILOGUE, selectors)
-            self._backward = op.backward(self.problem, means)
+
+    def _take_backward(self, candidate: Candidate[Backward]) -> None:
+        self.backward_name, self._backward = candidate.name, candidate.plan()
 
     def forward(self, *arguments: Argument) -> Sequence[Tensor]:
-        try:
-            return self._forward(*arguments)
-        except KernelFailure as failure:
-            self._give_up_triton(failure)
-            return self._forward(*arguments)
+        while True:
+            try:
+                return self._forward(*arguments)
+            except KernelFailure as failure:
+                self._replace_forward(failure)
 
     def first_half(self, *arguments: Argument) -> Named:
         return self._run_half(lambda halves: halves.first(*arguments))
@@ -69,27 +75,28 @@ class Plan:
         return self._run_half(lambda halves: halves.last(hidden, *arguments))
 
     def _run_half(self, run: Callable[[Halves], Item]) -> Item:
-        """Only for a block that keeps a tensor of hidden size, whose forward has halves on every route."""
-        assert self._halves is not None
-        try:
-            return run(self._halves)
-        except KernelFailure as failure:
-            self._give_up_triton(failure)
-            return run(self._halves)
-
-    def backward(self, saved: Named, dy: Tensor) -> Named:
-        """The operands' gradients, which cannot be differentiated again."""
-        with compat.autocast_disabled():  # kernels are planned for forward's dtypes, wherever backward is called
+        """Only for a block that keeps a tensor of hidden size, whose forward has halves in every candidate."""
+        while True:
+            assert self._halves is not None
             try:
-                return self._backward(saved, {RESULT: dy})
+                return run(self._halves)
             except KernelFailure as failure:
-                self._give_up_triton(failure)
-                return self._backward(saved, {RESULT: dy})
+                self._replace_forward(failure)
 
-    def _give_up_triton(self, failure: KernelFailure) -> None:
-        """Go on with PyTorch's kernels. Routes save the same tensors, so this is sound even in backward."""
-        tolerate(failure, forced=self.route == "triton" and (self.forced or self.problem.device.type == "cpu"))
-        self._settle(Decision("library", str(failure)), None)
+    def _replace_forward(self, failure: KernelFailure) -> None:
+        tolerate(failure, self.forced)
+        self.route, self._why = "library", str(failure)
+        self._take_forward(next(self._forwards))
+
+    def backward(self, saved: Named, grads: Named) -> Named:
+        """From the results' gradients to the operands', which cannot be differentiated again."""
+        with compat.autocast_disabled():  # kernels are planned for forward's dtypes, wherever backward is called
+            while True:
+                try:
+                    return self._backward(saved, dict(grads))
+                except KernelFailure as failure:
+                    tolerate(failure, self.forced)
+                    self._take_backward(next(self._backwards))
 
     @property
     def call(self) -> Call:
@@ -97,7 +104,7 @@ class Plan:
 
 
 def tolerate(failure: KernelFailure, forced: bool) -> None:
-    """Warn once, or raise where Triton was asked for: by the route, or by interpreting kernels on a CPU."""
+    """Warn once, or raise where Triton was asked for."""
     if forced:
         raise RuntimeError(f"The forced route 'triton' cannot run: {failure}") from failure
     warn_once(str(failure))

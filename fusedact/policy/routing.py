@@ -11,14 +11,13 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedact import compat
 from fusedact.activations import Activation
+from fusedact.compat import PLAIN_TYPES, is_plain
 from fusedact.ir import Operand
 from fusedact.ir.layout import layout_of
 from fusedact.ops.base import Op, Problem
 from fusedact.policy.decision import Decision, choose, kernel_target, refuse, unfused_because, unsupported
 from fusedact.policy.options import STATE
 from fusedact.triton_kernels.common.launch import Gpu
-
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 class Routed(NamedTuple):
@@ -31,8 +30,9 @@ def route_call(op: Op, activation: Activation, operands: Sequence[Operand], *, t
     op.check(activation, operands)
     tensors, wanted = [operand for operand in operands if isinstance(operand, Tensor)], needs_grad(operands)
     in_memory = [tensor for name, tensor in op.named(operands).items() if not _goes_by_value(op, name, tensor)]
-    obstacle = _tensor_obstacle(tensors, traced) or _device_obstacle(in_memory)
-    obstacle = obstacle or _activation_obstacle(activation, tensors[0])
+    floating = [tensor for name, tensor in op.named(operands).items() if name not in op.integers]
+    obstacle = _tensor_obstacle(tensors, traced) or unsupported(tensors[0].device, floating)
+    obstacle = obstacle or _device_obstacle(in_memory) or _activation_obstacle(activation, tensors[0])
     problem = None
     if obstacle is None and not traced:
         problem = op.problem(activation, list(map(layout_of, operands)), wanted, tensors[0].device, allows_tf32(op))
@@ -50,8 +50,8 @@ def route_pass(activation: Activation, tensors: Sequence[Tensor]) -> Gpu | None:
     """The GPU for a pointwise pass that belongs to no op and has no gradient of its own, or None for PyTorch ops."""
     if is_tracing() or any(needs_grad(tensors)) or STATE.route == "unfused" or not tensors[0].numel():
         return None
-    obstacle = _tensor_obstacle(tensors, traced=False) or _device_obstacle(tensors)
-    gpu = obstacle or kernel_target(tensors[0].device, activation, training=True)
+    obstacle = _tensor_obstacle(tensors, traced=False) or unsupported(tensors[0].device, tensors)
+    gpu = obstacle or _device_obstacle(tensors) or kernel_target(tensors[0].device, activation, training=True)
     if isinstance(gpu, Gpu):
         return gpu
     if STATE.route == "triton":
@@ -62,13 +62,6 @@ def route_pass(activation: Activation, tensors: Sequence[Tensor]) -> Gpu | None:
 def is_tracing() -> bool:
     """Whether torch.compile or a dispatch mode is watching, so that a kernel may run only inside a registered op."""
     return is_dynamo_compiling() or compat.dispatch_mode_count() > 0
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether kernels can read this tensor's memory: it is no subclass, wrapper of vmap's, or lazy zero or negation."""
-    if type(tensor) not in PLAIN_TYPES or not compat.has_storage(tensor):
-        return False
-    return not (tensor.is_nested or tensor.is_neg() or compat.is_zero_tensor(tensor))
 
 
 def _is_traceable(tensor: Tensor) -> bool:
@@ -82,11 +75,11 @@ def _tensor_obstacle(tensors: Sequence[Tensor], traced: bool) -> str | None:
     """Why only plain PyTorch ops can work on these tensors."""
     if compat.may_be_transformed():
         return compat.OPS_OBSTACLE or "torch.func transforms and forward-mode AD need plain PyTorch ops"
-    if torch.jit.is_tracing():
+    if not is_dynamo_compiling() and compat.is_jit_tracing():
         return "torch.jit.trace records only plain PyTorch ops"
     if not all([_is_traceable(tensor) if traced else is_plain(tensor) for tensor in tensors]):  # noqa: C419
         return "tensor subclasses, sparse tensors and nested tensors need plain PyTorch ops"
-    return unsupported(tensors[0].device, tensors)
+    return None
 
 
 def _goes_by_value(op: Op, name: str, tensor: Tensor) -> bool:

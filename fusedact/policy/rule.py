@@ -1,4 +1,4 @@
-"""What a row of the table in `defaults.py` is made of."""
+"""What a row of the tables in `defaults.py` and `gpu_rules.py` is made of."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fusedact.backends.vendor.problem import VendorProblem
+from fusedact.backends.problem import VendorProblem
 from fusedact.ops.base import Problem, Work
 
 
@@ -58,7 +58,7 @@ class KernelRule(NamedTuple):
 
 
 class RouteRule(NamedTuple):
-    """Where it applies, a CPU takes the library route."""
+    """Where it applies, a CPU takes the library route, or a GPU the Triton route."""
 
     reason: str
     applies: Callable[[Problem, Work], bool]

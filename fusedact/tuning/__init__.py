@@ -16,7 +16,7 @@ from fusedact.policy.options import Call
 from fusedact.policy.samples import Run, Sample
 from fusedact.policy.timing import race
 from fusedact.triton_kernels.common.launch import Gpu
-from fusedact.tuning.candidates import UNFUSED, candidates, combined, planned
+from fusedact.tuning.candidates import UNFUSED, candidates, planned, with_each_backward
 from fusedact.tuning.checks import passing
 
 SECONDS = 0.1  # for each candidate
@@ -56,7 +56,7 @@ def tune(calls: Iterable[Call], *, experimental: bool = False) -> None:
     problems = {
         (problem.device, cache.problem_key(problem)): problem
         for problem in recorded
-        if problem.result.numel and problem.device.type != "meta" and not unsupported(problem.device, problem.layouts)
+        if problem.result.numel and problem.device.type != "meta" and not unsupported(problem.device, problem.floating)
     }
     for problem in track(problems.values(), "Tuning", console=Console(stderr=True), transient=True):
         target = kernel_target(problem.device, problem.activation, problem.training)
@@ -68,14 +68,16 @@ def tune(calls: Iterable[Call], *, experimental: bool = False) -> None:
 
 def _winner(problem: Problem, experimental: bool) -> Winner:
     sample = samples.draw(problem, samples.in_domain(problem, samples.normal))
-    fused = {winner: planned(problem, winner) for winner in candidates(problem, experimental=experimental)}
-    runs = {UNFUSED: planned(problem, UNFUSED)} | passing(problem, fused, sample)
-    ranking = _ranking(problem, runs, sample)
-    best, combination = ranking[0], combined(ranking)
-    if combination is None:
-        return best
-    finalists = passing(problem, {combination: planned(problem, combination)}, sample) | {best: runs[best]}
-    return _ranking(problem, finalists, sample)[0]
+
+    def ranked(names: Iterable[Winner]) -> list[Winner]:
+        fused = passing(problem, {name: planned(problem, name) for name in names}, sample)
+        return _ranking(problem, {UNFUSED: planned(problem, UNFUSED)} | fused, sample)
+
+    ranking = ranked(candidates(problem, experimental=experimental))
+    best_fused = next((name for name in ranking if name != UNFUSED), UNFUSED)
+    if backwards := with_each_backward(problem, best_fused):
+        ranking = ranked(backwards)
+    return ranking[0]
 
 
 def _ranking(problem: Problem, runs: Mapping[Winner, Run], sample: Sample) -> list[Winner]:

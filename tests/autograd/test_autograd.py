@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedact
+from tests.rewrite.compare import torchscript
 from tests.support import harness
 
 # Each is a function of the module that supplies the ops, and the shapes of its tensors.
@@ -92,7 +93,7 @@ def test_the_output_can_be_modified_in_place(world, name):
 
 
 def test_modifying_a_saved_output_is_autograds_error(fused):
-    y = fusedact.linear(fused.randn(3, 3, grad=True), fused.randn(3, 3), activation="elu").add_(1)
+    y = fusedact.linear(fused.randn(3, 3, grad=True), fused.randn(3, 3), activation="tanh").add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
 
@@ -153,14 +154,15 @@ def test_batched_upstream_gradients_of_a_call_that_a_dispatch_mode_watched(fused
 def test_jit_trace(name):
     ours, plain, tensors = setup(name)
     others = [torch.randn_like(tensor) for tensor in tensors]
-    assert_same(torch.jit.trace(ours, tensors)(*others), plain(*others))
+    assert_same(torchscript("trace")(ours, tensors)(*others), plain(*others))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*")
-def test_a_traced_layer_with_same_padding_takes_other_sizes():
-    layer, x = fusedact.nn.FusedConv1d(3, 4, 3, padding="same", activation="relu"), torch.randn(5, 3, 9)
-    traced = torch.jit.trace(layer, torch.randn(2, 3, 6))
-    assert_same(traced(x), F.conv1d(x, layer.weight, layer.bias, padding="same").relu())
+@pytest.mark.parametrize(("stride", "zeros"), [(1, (1, 1)), (2, (1, 1)), (4, (1, 1)), (3, (0, 0))])
+def test_a_traced_layer_with_same_padding_takes_other_sizes(stride, zeros):
+    layer, x = fusedact.nn.FusedConv1d(3, 4, 3, stride, padding="same", activation="relu"), torch.randn(5, 3, 9)
+    traced = torchscript("trace")(layer, torch.randn(2, 3, 6))
+    assert_same(traced(x), F.conv1d(F.pad(x, zeros), layer.weight, layer.bias, stride).relu())
 
 
 TRANSFORMS = {
@@ -231,15 +233,14 @@ def test_checkpointing(fused, name, how):
 
 
 @every_op
-@pytest.mark.parametrize("backward", ["triton", "library", "unfused"])
-@pytest.mark.parametrize("forward", ["triton", "library", "unfused"])
-def test_a_route_change_under_a_checkpoint_is_right_or_an_error(triton, name, forward, backward):
+@pytest.mark.parametrize(("forward", "later"), [("triton", "library"), ("library", "unfused"), ("unfused", "triton")])
+def test_a_recomputation_takes_the_route_of_its_forward(triton, name, forward, later):
     ours, plain, tensors = setup(name, triton.device)
     with fusedact.options(route=forward):
-        y = checkpoint(ours, *tensors, use_reentrant=False)
-    crosses = (forward == "unfused") != (backward == "unfused")
-    with fusedact.options(route=backward), pytest.raises(RuntimeError) if crosses else contextlib.nullcontext():
-        assert_same(gradients(y, tensors), gradients(plain(*tensors), tensors))
+        y = checkpoint(lambda *tensors: ours(*tensors).sin(), *tensors, use_reentrant=False)
+    with fusedact.options(route=later), fusedact.record() as calls:
+        assert_same(gradients(y, tensors), gradients(plain(*tensors).sin(), tensors))
+    assert [call.route for call in calls] == [forward]
 
 
 def test_backward_keeps_its_forwards_route(triton):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import fusedact
 from fusedact.backends.vendor import onednn
 from fusedact.backends.vendor.kernels import AS_CONVOLUTION, AS_MATMUL
-from fusedact.policy import selection
+from fusedact.policy import ranking
 from fusedact.policy.rule import KernelRule
 from tests.backends.test_onednn import ran_as
 
@@ -20,7 +20,7 @@ LAYOUTS = [(torch.channels_last, (2, 384, 5, 7), 352), (torch.contiguous_format,
 @pytest.fixture(autouse=True)
 def _everywhere(monkeypatch):
     rule = KernelRule((AS_MATMUL, AS_CONVOLUTION), lambda product: True, evidence=None, gradients=True)
-    monkeypatch.setattr(selection, "KERNEL_RULES", [rule])
+    monkeypatch.setattr(ranking, "KERNEL_RULES", [rule])
 
 
 def convolution(memory_format, shape, outputs):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fusedact
 from fusedact.backends.vendor import onednn
-from fusedact.policy import selection
+from fusedact.policy import ranking
 from fusedact.policy.options import STATE
 from fusedact.policy.rule import Processor
 from tests.ops.test_matmul import operands
@@ -24,7 +24,7 @@ IN_PLACE = ["relu", "relu6", "hardsigmoid", "mish", fusedact.activation("leaky_r
 
 @pytest.fixture(autouse=True)
 def _everywhere(monkeypatch):
-    monkeypatch.setattr(selection, "this_processor", lambda: Processor.AMD_AVX512)
+    monkeypatch.setattr(ranking, "this_processor", lambda: Processor.AMD_AVX512)
     STATE.epoch += 1
     yield
     STATE.epoch += 1
@@ -55,7 +55,7 @@ def test_linear(fused, activation):
     ],
 )
 def test_a_xeon_takes_it_for_few_rows_or_a_shallow_post_op(fused, monkeypatch, rows, weight, activation, taken):
-    monkeypatch.setattr(selection, "this_processor", lambda: Processor.INTEL_AVX512)
+    monkeypatch.setattr(ranking, "this_processor", lambda: Processor.INTEL_AVX512)
     arguments = {"input": torch.randn(rows, weight[1]), "weight": torch.randn(weight) / weight[1] ** 0.5}
     arguments |= {"bias": torch.randn(weight[0]), "activation": activation}
     assert ran_as(fused, "linear", arguments, arguments).startswith("oneDNN") == taken

@@ -10,8 +10,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import fusedact
 from fusedact import dispatch
 from fusedact.errors import ArgumentError
+from fusedact.ops.block import MLP
 from fusedact.ops.layer import EPILOGUE
-from fusedact.ops.mlp import MLP
 from tests.support import harness
 
 # For each op, its epilogue, the shapes of its required tensors, and the shape of its result.

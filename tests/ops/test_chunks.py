@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fusedact
-from fusedact.ops.chunks import chunks
-from fusedact.policy import cost
+from fusedact.backends.chunks import chunks
+from fusedact.policy import chunking as cost
 from fusedact.policy.decision import Decision
 from fusedact.policy.plan import Plan
 from fusedact.policy.timing import peak_memory

@@ -58,7 +58,7 @@ def test_a_cpus_kernels_do_not_replace_the_interpreted_ones(triton, monkeypatch)
 
 @blocks
 def test_a_large_blocks_backward_is_a_matmul_and_one_pass(triton, op, monkeypatch):
-    monkeypatch.setattr("fusedact.policy.cost.LARGEST_BACKWARD_EPILOGUE", 100)
+    monkeypatch.setattr("fusedact.policy.gpu_rules.LARGEST_BACKWARD_EPILOGUE", 100)
     triton.check(op, block(op, (13,)), kernels=["matmul_pointer"] * 2 + ["pointwise_kernel"] * 2)
 
 

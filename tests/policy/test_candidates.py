@@ -1,6 +1,7 @@
 """The named kernels that `tune` races: which are offered, that a name decides what runs, and that each is right."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ from torch.profiler import ProfilerActivity, profile
 import fusedact
 from fusedact import tuning
 from fusedact.backends.vendor import onednn
-from fusedact.policy import cache, selection, timing
+from fusedact.policy import cache, ranking, timing
 from fusedact.policy.cache import Winner, imposing
 from fusedact.policy.rule import Processor
+from fusedact.triton_kernels.common.launch import Launch
 from fusedact.triton_kernels.common.tiling import EXPERIMENTAL, KERNELS
-from fusedact.tuning.candidates import candidates, planned
+from fusedact.tuning.candidates import candidates, planned, with_each_backward
 
 needs_onednn = pytest.mark.skipif(
     not (onednn.available(torch.float32) and onednn.has_post_ops()), reason="this build has no oneDNN with post-ops"
@@ -33,6 +35,12 @@ def recorded(call):
 def offered(call, **options):
     with fusedact.options(route="unfused"):
         return [str(winner) for winner in candidates(recorded(call).problem, **options)]
+
+
+def gradient_kernels(call, route, passes):
+    with fusedact.options(route="unfused"):
+        names = with_each_backward(recorded(call).problem, Winner(route, passes=passes))
+    return [name.gradient_kernel for name in names]
 
 
 def kernels_run(call):
@@ -71,15 +79,10 @@ def test_what_a_cpu_offers():
     matmuls = ["pytorch", "onednn", "onednn_fused", "as_convolution"]
     assert offered(linear) == [f"library, {name}" for name in matmuls]
     assert offered(convolution) == ["library, pytorch", "library, onednn_fused", "library, as_matmul"]
-    assert offered(lambda: convolution(grad=True))[-2:] == [
-        "library, gradients pytorch",
-        "library, gradients as_matmul",
-    ]
-    assert offered(lambda: block(grad=True))[4:] == [
-        *(f"library, second layer {name}" for name in matmuls if name != "onednn_fused"),
-        "library, gradients pytorch",
-        "library, gradients onednn",
-    ]
+    seconds = [name for name in matmuls if name != "onednn_fused"]
+    assert offered(block) == [f"library, {first}, second layer {second}" for first in matmuls for second in seconds]
+    assert gradient_kernels(lambda: convolution(grad=True), "library", "in_place") == ["pytorch", "as_matmul"]
+    assert gradient_kernels(lambda: block(grad=True), "library", "in_place") == ["pytorch", "onednn"]
     assert offered(lambda: fusedact.apply_activation(torch.ones(2), "relu")) == ["library"]
 
 
@@ -123,7 +126,7 @@ def test_a_post_op_is_a_choice(kernel, runs_as):
     ],
 )
 def test_only_a_name_that_can_run_overrides_the_rules(monkeypatch, name, expected):
-    monkeypatch.setattr(selection, "this_processor", lambda: Processor.AMD_AVX512)
+    monkeypatch.setattr(ranking, "this_processor", lambda: Processor.AMD_AVX512)
     with imposing(Winner("library", name, gradient_kernel=name)):
         assert kernels_run(lambda: linear(256, 256, 256, grad=True)) == expected
 
@@ -144,7 +147,7 @@ def test_tune_stores_the_best_kernel_for_each_part(monkeypatch):
     monkeypatch.setattr(tuning, "race", race)
     call = recorded(lambda: block(grad=True))
     fusedact.tune([call])
-    assert cache.lookup(call.problem) == Winner("library", "as_convolution", None, "onednn", "onednn")
+    assert cache.lookup(call.problem) == Winner("library", "as_convolution", None, "onednn", "onednn", "in_place")
     assert kernels_run(lambda: block(grad=True)) == ["aten::conv2d", LINEAR, LINEAR]
 
 
@@ -213,7 +216,7 @@ def test_a_gpu_offers_each_kernel_that_can_run_and_the_experimental_ones_on_requ
     def kernels(call, **options):
         with fusedact.options(route="unfused"):
             problem = recorded(call).problem
-        return {winner.kernel for winner in candidates(problem, **options) if winner.route == "triton"}
+        return {winner.kernel for winner in candidates(problem, **options) if winner.route == "triton"} - {None}
 
     def narrow_block():
         return fusedact.mlp(meta(65536, 96), meta(384, 96), None, meta(96, 384), None, activation="gelu")
@@ -223,11 +226,28 @@ def test_a_gpu_offers_each_kernel_that_can_run_and_the_experimental_ones_on_requ
     assert kernels(lambda: fusedact.linear(meta(4096, 771), meta(3072, 771)), experimental=True) == {"pointer"}
 
 
-def test_a_block_in_training_also_races_each_tile_with_the_backward_of_the_rules(hopper):
-    with fusedact.options(route="unfused"):
-        input, first, second = meta(4096, 768).requires_grad_(), meta(3072, 768), meta(768, 3072)
-        problem = recorded(lambda: fusedact.mlp(input, first, None, second, None, activation="relu")).problem
-    assert {Winner("triton", "tma", (64, 64)), Winner("triton", None, (64, 64))} < set(candidates(problem))
+def test_a_blocks_middle_races_as_an_epilogue_and_as_a_pass(hopper):
+    input, first, second = meta(4096, 768).requires_grad_(), meta(3072, 768), meta(768, 3072)
+    call = partial(fusedact.mlp, input, first, None, second, None, activation="relu")
+    assert gradient_kernels(call, "triton", "triton") == ["pytorch", "triton"]
+
+
+def test_each_depthwise_kernel_is_a_candidate(hopper, monkeypatch):
+    names = []
+    monkeypatch.setattr(Launch, "__call__", lambda launch, *_: names.append(launch.kernel.__name__))
+    images, filters = meta(2, 32, 9, 9).to(memory_format=torch.channels_last), meta(32, 1, 3, 3).requires_grad_()
+    call = partial(fusedact.depthwise_conv2d, images, filters)
+    assert [name for name in offered(call) if name.startswith("triton")] == ["triton, depthwise", "triton"]
+    assert gradient_kernels(call, "triton", "triton") == ["pytorch", "triton", "depthwise"]
+    for kernel, gradients, expected in [
+        (None, "triton", ["sliding_kernel", "sliding_weight_kernel"]),
+        ("depthwise", "depthwise", ["depthwise_kernel", "depthwise_weight_kernel"]),
+        (None, "pytorch", ["sliding_kernel"]),
+    ]:
+        names.clear()
+        with imposing(Winner("triton", kernel, gradient_kernel=gradients)):
+            (y := call()).backward(torch.empty_like(y))
+        assert [name for name in names if name != "total_kernel"] == expected
 
 
 def test_each_tile_is_a_candidate(hopper):
@@ -247,12 +267,16 @@ def test_a_gpu_vendors_epilogue_races_the_plain_kernel_and_one_pass(hopper, kern
         image, weight = (x.to(memory_format=torch.channels_last) for x in (meta(2, 8, 8, 8), meta(8, 8, 3, 3)))
         return fusedact.conv2d(image, weight, meta(8), activation="relu")
 
-    assert [name for name in offered(call) if name.startswith("library")] == ["library, pytorch", f"library, {kernel}"]
+    assert {"library, pytorch, triton passes", f"library, {kernel}, triton passes"} < set(offered(call))
     for name, expected in ((kernel, description), ("pytorch", "PyTorch's kernel, then one Triton pass")):
         with imposing(Winner("library", name)):
             assert recorded(call).reason.endswith(expected)
 
 
 @pytest.mark.parametrize("name", ["from_a_later_release", "onednn"])
-def test_the_triton_route_leaves_other_names_to_the_rules(name):
-    assert Winner("triton", name, (64, 64)).choice == Winner("triton").choice
+def test_the_triton_route_leaves_other_names_to_the_rules(hopper, name):
+    call = partial(fusedact.linear, meta(4096, 768), meta(3072, 768), activation="relu")
+    with imposing(Winner("triton", name, (64, 64))):
+        named = recorded(call).reason
+    with imposing(Winner("triton")):
+        assert named == recorded(call).reason

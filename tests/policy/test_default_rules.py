@@ -9,12 +9,13 @@ import torch
 import fusedact
 from benchmarks.cases import GROUPS
 from benchmarks.records import RESULTS, Record
+from fusedact.backends.candidate import Winner
 from fusedact.backends.vendor import onednn
-from fusedact.backends.vendor.kernels import Selectors
 from fusedact.bench.harness import MODES
-from fusedact.ops.base import Means
-from fusedact.policy import defaults, selection
+from fusedact.policy import defaults, ranking
 from fusedact.policy.defaults import EVIDENCE, KERNEL_RULES, ROUTE_RULES
+from fusedact.policy.device import describe
+from fusedact.policy.gpu_rules import HOPPER_RULES
 
 needs_onednn = pytest.mark.skipif(
     not (onednn.available(torch.float32) and onednn.has_post_ops()), reason="this build has no oneDNN with post-ops"
@@ -48,7 +49,7 @@ def cited_problems(evidence):
             tensors[name] = tensor.requires_grad_(evidence.training)
         with fusedact.record() as calls, fusedact.testing.compiled_for("sm_90"), fusedact.options(route="unfused"):
             case.fused(**tensors)
-        yield calls[0].problem._replace(device=torch.device("cuda" if gpu else "cpu"))
+        yield calls[0].problem._replace(device=torch.device("meta" if gpu else "cpu"))
 
 
 @pytest.mark.parametrize("evidence", EVIDENCE, ids=label)
@@ -61,28 +62,30 @@ def test_the_cited_rows_show_a_gain(evidence):
 @pytest.mark.parametrize("rule", KERNEL_RULES, ids=lambda rule: label(rule.evidence))
 def test_a_kernel_rule_decides_the_rows_that_it_cites(rule, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(selection, "this_processor", lambda: rule.processor)
+    monkeypatch.setattr(ranking, "this_processor", lambda: rule.processor)
     monkeypatch.setattr(onednn, "available", lambda dtype: True)
-    deciding = {}
-
-    def noting(gradients):
-        def select(product, names):
-            deciding[gradients] = selection.kernel_rule(product, names, gradients=gradients)
-            return "pytorch"
-
-        return select
-
-    selectors = Selectors(noting(False), noting(False), noting(True))
     for problem in cited_problems(rule.evidence):
-        deciding.clear()
-        problem.op.library(problem, None, selectors)
-        problem.op.backward(problem, Means("library", selectors=selectors))
-        assert (deciding[False] is rule, deciding[True] is rule) == (rule.forward, rule.gradients)
+        tuned = Winner("library")
+        forward = next(ranking.forwards(problem, "library", None, tuned))
+        backward = next(ranking.backwards(problem, forward.name, None, tuned, forced=False))
+        of_forward = ranking.deciding_rule(forward.product, forward.name.kernel)
+        of_gradients = ranking.deciding_rule(backward.product, backward.name.gradient_kernel, gradients=True)
+        assert (of_forward is rule, of_gradients is rule) == (rule.forward, rule.gradients)
+
+
+@pytest.mark.parametrize("rule", HOPPER_RULES, ids=lambda rule: rule.reason)
+def test_a_rule_for_hopper_decides_the_rows_that_it_cites(rule):
+    pytest.importorskip("triton")
+    with fusedact.testing.compiled_for("sm_90"):
+        hopper = describe(torch.device("meta"))
+    for problem in cited_problems(rule.evidence):
+        problem = problem._replace(activation=fusedact.activation("silu"))  # cuDNN has relu as an epilogue
+        assert ranking.default_route(problem, hopper) == ("triton", rule.reason)
 
 
 @pytest.mark.parametrize("rule", ROUTE_RULES, ids=lambda rule: rule.reason)
 def test_a_route_rule_decides_the_rows_that_it_cites(rule, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(selection, "this_processor", lambda: None)
+    monkeypatch.setattr(ranking, "this_processor", lambda: None)
     for problem in cited_problems(rule.evidence):
-        assert selection.route_on_cpu(problem, problem.op.work(problem)) == ("library", rule.reason)
+        assert ranking.default_route(problem, None) == ("library", rule.reason)

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 import fusedact
 from fusedact import compat
 from fusedact.backends.vendor import onednn
-from fusedact.policy import selection
+from fusedact.policy import ranking
 from fusedact.policy.options import STATE
 from fusedact.policy.rule import Processor
 from tests.support import harness
@@ -74,7 +74,7 @@ def test_float32_never_takes_cublaslts_gelu(dtype):
 def acl(request, monkeypatch, fresh_plans):
     """Whether oneDNN seems to run on Arm's Compute Library."""
     monkeypatch.setattr(compat, "onednn_may_use_acl", lambda: request.param)
-    monkeypatch.setattr(selection, "this_processor", lambda: Processor.AMD_AVX512)
+    monkeypatch.setattr(ranking, "this_processor", lambda: Processor.AMD_AVX512)
     return request.param
 
 

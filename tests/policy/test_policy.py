@@ -11,8 +11,10 @@ import torch
 
 import fusedact
 from fusedact import dispatch, should_fuse
-from fusedact.policy import device
+from fusedact.policy import device, gpu_rules
 from fusedact.triton_kernels.common import pointwise
+from fusedact.triton_kernels.common.launch import Launch
+from fusedact.tuning.candidates import candidates, planned
 from tests.autograd.test_autograd import assert_same, gradients, setup
 from tests.support import harness
 
@@ -95,24 +97,64 @@ def channels_last(*shape):
     return meta(*shape).contiguous(memory_format=torch.channels_last)
 
 
+def linear(rows, inner, outer, dtype=torch.bfloat16):
+    return fusedact.linear(meta(rows, inner, dtype=dtype), meta(outer, inner, dtype=dtype), meta(outer, dtype=dtype))
+
+
+def convolution(channels, size, filters, taps, **options):
+    weight = channels_last(filters, channels // options.get("groups", 1), taps, taps)
+    return fusedact.conv2d(channels_last(64, channels, size, size), weight, meta(filters), **options)
+
+
+def narrow_block():
+    return fusedact.mlp(meta(2**20, 64), meta(256, 64), None, meta(64, 256), None, activation="gelu")
+
+
+def llama_block():
+    return fusedact.gated_mlp(meta(8192, 4096), *(meta(11008, 4096),) * 2, meta(4096, 11008))
+
+
 @pytest.mark.parametrize(
-    ("call", "depth", "route"),
+    ("call", "depth", "on_hopper", "elsewhere"),
     [
-        (lambda: fusedact.linear(meta(16384, 768), meta(3072, 768), meta(3072)), 0, "triton"),
-        (lambda: fusedact.linear(meta(16384, 768), meta(3072, 768), meta(3072)), 1, "triton"),
-        (lambda: fusedact.linear(meta(2, 16), meta(16, 16), meta(16)), 1, "unfused"),
-        (lambda: fusedact.linear(meta(16384, 771), meta(3071, 771), scale=meta(3071)), 0, "library"),
-        (lambda: fusedact.linear(*(meta(4096, 4096, dtype=torch.float32),) * 2, scale=meta(1).float()), 0, "library"),
-        (lambda: fusedact.depthwise_conv2d(channels_last(64, 144, 56, 56), meta(144, 1, 3, 3), meta(144)), 1, "triton"),
-        (lambda: fusedact.conv2d(channels_last(64, 512, 14, 14), meta(512, 512, 3, 3), meta(512)), 0, "library"),
-        (lambda: fusedact.gated_mlp(meta(8192, 4096), *(meta(11008, 4096),) * 2, meta(4096, 11008)), 1, "triton"),
+        (lambda: linear(16384, 768, 3072), 0, "triton", "library"),
+        (lambda: linear(16384, 768, 3072), 1, "triton", "library"),
+        (lambda: linear(2, 16, 16), 1, "unfused", "unfused"),
+        (lambda: linear(16384, 771, 3071), 0, "library", "library"),
+        (lambda: linear(4096, 4096, 4096, torch.float32), 0, "library", "library"),
+        (lambda: linear(2**20, 32, 256), 0, "triton", "triton"),  # half the bytes
+        (lambda: linear(2**20, 256, 32), 0, "triton", "library"),
+        (lambda: linear(2**20, 34, 256), 0, "library", "library"),  # loads of 4 bytes
+        (lambda: convolution(144, 56, 144, 3, groups=144), 1, "triton", "library"),
+        (lambda: convolution(144, 56, 144, 3, groups=144, stride=2), 0, "library", "library"),
+        (lambda: convolution(512, 14, 512, 3), 0, "library", "library"),
+        (lambda: convolution(3, 224, 64, 7, stride=2), 0, "triton", "library"),
+        (narrow_block, 0, "triton", "triton"),
+        (llama_block, 1, "library", "library"),
     ],
 )
-def test_the_cost_model_on_an_h100(call, depth, route):
+def test_our_product_kernels_need_a_measurement_or_half_the_bytes(call, depth, on_hopper, elsewhere):
     pytest.importorskip("triton")
-    with fusedact.testing.compiled_for("sm_90") as launches:
-        decision = should_fuse(depth, "gelu", problem_of(call))
-    assert decision.route == route and "modelled" in decision.reason and not launches
+    for target, route in [("sm_90", on_hopper), ("sm_80", elsewhere), ("sm_100", elsewhere), ("gfx942", elsewhere)]:
+        with fusedact.testing.compiled_for(target) as launches:
+            decision = should_fuse(depth, "gelu", problem_of(call))
+        assert decision.route == route and not launches, (target, decision.reason)
+
+
+def test_a_vendors_whole_epilogue_goes_before_our_kernel():
+    pytest.importorskip("triton")
+    with fusedact.testing.compiled_for("sm_90"):
+        assert should_fuse(0, "gelu_tanh", problem_of(lambda: linear(16384, 768, 3072))).route == "library"
+        assert should_fuse(0, "relu", problem_of(lambda: convolution(64, 56, 256, 1))).route == "library"
+
+
+def test_a_training_call_may_take_two_percent_longer_to_keep_less(monkeypatch):
+    pytest.importorskip("triton")
+    with fusedact.testing.compiled_for("sm_90"):
+        problem = problem_of(narrow_block)
+        for share, keeping_less in [(1.019, "library"), (1.021, "unfused")]:
+            monkeypatch.setattr(gpu_rules, "_share_of_eagers_time", lambda *_, share=share: share)
+            assert [should_fuse(1, name, problem).route for name in ("gelu", "relu")] == [keeping_less, "unfused"]
 
 
 @pytest.mark.parametrize("depth", [0, 1])
@@ -125,19 +167,26 @@ def test_more_to_fuse_never_turns_fusion_off(depth):
         return bool(should_fuse(depth, "gelu", problem_of(call)))
 
     with fusedact.testing.compiled_for("sm_90"):
-        assert fuses(6304, 384) or depth
+        assert fuses(12608, 768)
         for rows, width in itertools.product([197, 1576, 6304, 12608, 50176], [96, 192, 384, 768, 1280]):
             residual = {"residual": meta(rows, width)}
             fused = [fuses(rows, width, **more) for more in ({}, residual, residual | {"output_scale": meta(width)})]
             assert fused == sorted(fused), (rows, width)
 
 
-def test_auto_leaves_tf32_to_the_vendor():
+def test_no_candidate_truncates_to_tf32(monkeypatch):
     pytest.importorskip("triton")
+    precisions = []
+    monkeypatch.setattr(Launch, "__call__", lambda launch, *_: precisions.extend(map(str, launch.arguments)))
     torch.backends.cuda.matmul.allow_tf32 = True
+    x, weight = meta(2**18, 256).float(), meta(256, 256).float()
     with fusedact.testing.compiled_for("sm_90"):
-        problem = problem_of(lambda: fusedact.linear(meta(16384, 256).float(), meta(256, 256).float()))
-        assert "triton" not in should_fuse(0, "relu", problem).reason
+        problem = problem_of(lambda: fusedact.linear(x, weight, activation="relu"))
+        assert problem.tf32 and should_fuse(0, "relu", problem).route == "library"
+        names = [name for name in candidates(problem, experimental=True) if name.route == "triton"]
+        for name in names:
+            planned(problem, name)(*problem.op.arrange(input=x, weight=weight))
+    assert {name.kernel for name in names} == {"pointer"} and precisions and "tf32" not in precisions
 
 
 @pytest.mark.parametrize(("rows", "route"), [(2, "unfused"), (8192, "library")])
@@ -152,7 +201,7 @@ def test_the_choice_on_a_cpu(rows, route):
     [(512, 512, "library"), (2, 512, "unfused"), (1024, 256, "unfused"), (8192, 256, "library")],
 )
 def test_a_block_trains_fused_on_a_cpu_where_recomputing_is_cheap_or_memory_dear(rows, width, route, monkeypatch):
-    monkeypatch.setattr("fusedact.policy.selection.this_processor", lambda: None)
+    monkeypatch.setattr("fusedact.policy.ranking.this_processor", lambda: None)
     x, first, second = torch.ones(rows, width), torch.ones(1024, width), torch.ones(width, 1024)
     problem = problem_of(lambda: fusedact.mlp(x.requires_grad_(), first, None, second, None, activation="gelu"))
     assert should_fuse(1, "gelu", problem).route == route

@@ -1,5 +1,6 @@
 import json
 import shutil
+import statistics
 import subprocess
 import sys
 import warnings
@@ -56,7 +57,7 @@ def test_tuning_for_real_leaves_the_random_state_alone():
 
 
 def test_nothing_is_timed_or_written_unasked(monkeypatch):
-    monkeypatch.setattr(timing, "_wall_time", None)
+    monkeypatch.setattr(timing, "wall_time", None)
     assert call(4096).route and not list(cache.location().parent.iterdir())
 
 
@@ -123,10 +124,10 @@ def test_a_damaged_cache_gives_one_warning_and_is_set_aside(content):
 
 
 def test_a_later_format_is_not_overwritten():
-    cache.location().write_text('{"format": 3}')
+    cache.location().write_text('{"format": 4}')
     with pytest.warns(RuntimeWarning, match="later release"), pytest.raises(RuntimeError, match="Not overwriting"):
         fusedact.tune([call()])
-    assert cache.location().read_text() == '{"format": 3}'
+    assert cache.location().read_text() == '{"format": 4}'
 
 
 def test_many_processes_lose_no_entry():
@@ -165,4 +166,5 @@ def test_drift_and_outliers_cancel_in_the_ratio_of_two_times():
     drift = [1.0, 1.0, 1.0, 1.3, 1.6, 2.0, 1.1, 1.0, 1.0]
     first, second = [2 * speed for speed in drift], [3 * speed for speed in drift]
     first[0], second[4] = 40.0, 9.0
-    assert timing._steady([first, second]) == pytest.approx([2.0, 3.0])
+    steady = timing._steady({"first": first, "second": second})
+    assert list(map(statistics.median, steady.values())) == pytest.approx([2.0, 3.0])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusedact
-from fusedact.policy import frozen, selection
+from fusedact.policy import frozen, ranking
 
 
 @pytest.fixture
@@ -33,5 +33,5 @@ def route(request, monkeypatch):
 def processor(request, monkeypatch):
     """The kind of CPU whose default rules apply. By default it is one with no rules of its own."""
     kind = getattr(request, "param", None)
-    monkeypatch.setattr(selection, "this_processor", lambda: kind)
+    monkeypatch.setattr(ranking, "this_processor", lambda: kind)
     monkeypatch.setattr(frozen, "this_processor", lambda: kind)

@@ -19,7 +19,7 @@ WIDE_LOADS = r"UTMALDG|LDG.*\.128"
 
 @pytest.fixture(autouse=True)
 def _backward_epilogues_at_any_size(monkeypatch):
-    monkeypatch.setattr("fusedact.policy.cost.LARGEST_BACKWARD_EPILOGUE", 2**40)
+    monkeypatch.setattr("fusedact.policy.gpu_rules.LARGEST_BACKWARD_EPILOGUE", 2**40)
 
 
 def launched(call, target="sm_90", dtype=torch.bfloat16, training=False, route="triton"):

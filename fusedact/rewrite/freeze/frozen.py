@@ -11,11 +11,16 @@ from torch import Tensor, UntypedStorage, is_grad_enabled
 from torch.fx import Node
 
 from fusedact.activations import resolve
-from fusedact.compat import dispatch_mode_count, is_any_autocast_enabled, may_be_transformed, onednn_enabled
-from fusedact.ops.layer_library import LibraryLayer
+from fusedact.compat import (
+    PLAIN_TYPES,
+    dispatch_mode_count,
+    is_any_autocast_enabled,
+    may_be_transformed,
+    onednn_enabled,
+)
+from fusedact.ops.layer import Layer
 from fusedact.policy.frozen import packed_kernel
 from fusedact.policy.options import STATE, Call, log
-from fusedact.policy.routing import PLAIN_TYPES
 from fusedact.rewrite.freeze.plans import FrozenPlan, frozen_problem, fused_plan, packed_plan
 from fusedact.rewrite.freeze.snapshot import Snapshot, foldable
 from fusedact.rewrite.freeze.watch import Memo, Watch
@@ -151,7 +156,7 @@ class FrozenStep(LayerStep):
 
     def _plan(self, own: Operands, values: StepValues) -> FrozenPlan:
         """With a snapshot where the layer has something to fold or to pack, and its weights can be watched."""
-        layer, variables = cast(LibraryLayer, self.layer), self._variables(own)
+        layer, variables = cast(Layer, self.layer), self._variables(own)
         held = [values[at] for at in self.held]
         constants = {name: _as_tensor(value, own["weight"]) for name, value in own.items() if name not in variables}
         snapshot, operands = self._kept_snapshot(held), variables | constants

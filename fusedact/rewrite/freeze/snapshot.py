@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fusedact.backends.vendor.layers import can_fold
 from fusedact.backends.vendor.packed import PackedWeight
-from fusedact.ops.layer_library import LibraryLayer, can_fold
+from fusedact.ops.layer import Layer
 from fusedact.policy.frozen import should_fold
 from fusedact.rewrite.freeze.watch import Watch
 from fusedact.rewrite.patterns.norm import Statistics, fold
@@ -30,7 +31,7 @@ class Snapshot:
         return Snapshot(watch, {name: _copy(value) for name, value in constants.items() if name != "weight"})
 
     @staticmethod
-    def folded(watch: Watch, constants: Operands, layer: LibraryLayer, stages: Sequence[str]) -> Snapshot | None:
+    def folded(watch: Watch, constants: Operands, layer: Layer, stages: Sequence[str]) -> Snapshot | None:
         """With the scales of `stages` multiplied into the weight and the bias. None if they are too large for that."""
         weight, copies = constants["weight"], Snapshot.unfolded(watch, constants).constants
         exact, bias, rank = torch.promote_types(weight.dtype, torch.float32), copies["bias"], 0
@@ -59,7 +60,7 @@ class Snapshot:
         return operands
 
 
-def foldable(layer: LibraryLayer, stages: Sequence[str], constants: Operands) -> list[str]:
+def foldable(layer: Layer, stages: Sequence[str], constants: Operands) -> list[str]:
     """The stages at the start that multiply each channel by a constant, and a norm after the activation."""
     found, weight = [], constants["weight"]
     for stage in dict.fromkeys(stages):
@@ -72,7 +73,7 @@ def foldable(layer: LibraryLayer, stages: Sequence[str], constants: Operands) ->
     return [*found, "output_norm"] if "output_norm" in stages else found
 
 
-def _is_per_channel(layer: LibraryLayer, weight: Tensor, factor: Tensor | None) -> bool:
+def _is_per_channel(layer: Layer, weight: Tensor, factor: Tensor | None) -> bool:
     channels, axis = layer.channels(weight, weight), -1 - layer.spatial_dims
     if factor is None or channels is None or (factor.dim() > 0 and factor.device != weight.device):
         return False

@@ -14,10 +14,9 @@ from torch import Tensor, is_grad_enabled
 from torch.fx import Graph, Node
 
 from fusedact.backends.vendor import onednn
-from fusedact.compat import is_any_autocast_enabled
+from fusedact.compat import PLAIN_TYPES, is_any_autocast_enabled
 from fusedact.policy import frozen as policy
 from fusedact.policy.options import STATE
-from fusedact.policy.routing import PLAIN_TYPES
 from fusedact.rewrite.freeze.frozen import FrozenStep, is_capturing, layouts_of, must_skip_snapshots, settings
 from fusedact.rewrite.freeze.plans import FrozenPlan, Function
 from fusedact.rewrite.freeze.watch import Memo, Watch

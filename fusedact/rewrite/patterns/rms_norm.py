@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from fusedact.compat import TRACING_TYPES
+from fusedact.compat import TRACING_TYPES, is_plain
 from fusedact.ir import LINEAR
 from fusedact.ops.base import FUSED_DTYPES
 from fusedact.policy.chains import lacks_rms_norm_kernel
 from fusedact.policy.decision import refuse
 from fusedact.policy.options import STATE, Call, log
-from fusedact.policy.routing import autocast_dtype, is_plain
+from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import arguments, mutates
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.nodes import cast_to, is_from_weights, is_number, only_user, operation, stands_for_number

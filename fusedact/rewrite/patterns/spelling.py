@@ -13,9 +13,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusedact.activations import TABLE, Activation, activation
+from fusedact.activations import TABLE, Activation, activation, bind
 from fusedact.rewrite.capture.operations import arguments, mutates
-from fusedact.rewrite.patterns.nodes import is_number, operation, users
+from fusedact.rewrite.patterns.nodes import is_number, mutates, operation, users
 
 _MAX_NODES = 16  # GPT-2's GELU takes 8
 _MAX_POWER = 4
@@ -94,7 +94,11 @@ def _called(node: Node) -> Activation | None:
         found = activation(name, **params)
     except ValueError:
         return None
-    return activation("relu6") if name == "hardtanh" and found.values == (0, 6) else found
+    return (
+        activation("relu6")
+        if name == "hardtanh" and found.values == (0, 6)
+        else bind(name, found.values, mutates(node))
+    )
 
 
 def _form(node: Node, forms: dict[Node, _Form]) -> _Form | None:

@@ -17,25 +17,19 @@ from torch.fx.node import Argument
 
 from fusedact import compat
 from fusedact.activations import resolve
+from fusedact.compat import PLAIN_TYPES
 from fusedact.errors import ArgumentError
 from fusedact.policy.chains import POINTWISE_COST, too_small_to_fuse
 from fusedact.policy.options import STATE, Call, log
-from fusedact.policy.routing import PLAIN_TYPES, autocast_dtype
+from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.codegen import compile_nodes
-from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.chains import Chain
-from fusedact.rewrite.patterns.layers import LayerNode
-from fusedact.rewrite.patterns.nodes import users
 from fusedact.rewrite.patterns.parts import Draft, Operands, Part, is_dense
 
 StepValues = Sequence[Any]  # those of `Step.arguments`, in one call
 
 # A DTensor or a quantised weight must see the calls that its author expects.
 PLAIN = frozenset([Tensor, nn.Parameter, type(None), bool, float, int, torch.dtype, *compat.TRACING_TYPES])
-
-# PyTorch's own backward of these reads their output, so no working model edits it.
-_READ_OUTPUT = {"relu", "sigmoid", "tanh", "exp", "expm1", "sqrt", "rsqrt", "reciprocal", "tan"}
-_READ_OUTPUT_IN_PLACE = {"leaky_relu", "elu", "selu"}
 
 observer: ContextVar[Callable[[Step, Callable[[], Tensor]], Tensor] | None] = ContextVar("observer", default=None)
 
@@ -60,7 +54,6 @@ class Attempt(NamedTuple):
     parts: list[tuple[Part, slice]]
     finishing: list[tuple[Part, slice]]
     operands: slice  # the values that go to the fused op
-    copies: bool
     rest: Callable[[StepValues], Tensor] | None
 
 
@@ -103,16 +96,7 @@ class Step(ABC):
         parts, left = parts_with_positions(prefix), chain.nodes[len(prefix.nodes) :]
         finishing = [(part, position) for part, position in parts if part.finishes]
         rest = compile_nodes([prefix.output, *self.arguments(chain)], left) if left else None
-        return Attempt(parts, finishing, slice(len(prefix.arguments)), self._must_copy(prefix), rest)
-
-    def _must_copy(self, chain: Chain) -> bool:
-        """Whether our backward needs an output that the model may go on to edit, as PyTorch's would let it."""
-        if chain.activation is None or chain.activation.saves != "output" or chain.stages[-1:] != ["activation"]:
-            return False
-        name = chain.activation.name
-        if name in _READ_OUTPUT or (name in _READ_OUTPUT_IN_PLACE and mutates(chain.output)):
-            return False
-        return not all(map(LayerNode.at, users(chain.output)))
+        return Attempt(parts, finishing, slice(len(prefix.arguments)), rest)
 
     def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
         """The attempts that the policy expects to be faster than the original nodes, the best first."""
@@ -142,8 +126,6 @@ class Step(ABC):
                 continue
             for part, position in attempt.finishing:
                 output = part.finish(output, *values[position])
-            if attempt.copies and output.requires_grad:
-                output = output.clone()
             return output if attempt.rest is None else attempt.rest((output, *values))
         return self._original(values)
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusedact import compat, functional
+from fusedact.compat import is_plain
 from fusedact.dispatch import dispatch
 from fusedact.errors import ArgumentError, ArgumentValueError
 from fusedact.ops.convolution import Convolution
 from fusedact.ops.layer import Layer
 from fusedact.policy.chains import already_in_place, too_small_to_fold
-from fusedact.policy.routing import autocast_dtype, is_plain
+from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.blocks import BLOCK_OPERANDS
 from fusedact.rewrite.patterns.chains import Chain
@@ -60,7 +61,7 @@ class LayerStep(Step):
         try:
             outputs = weight.shape[self._outputs_axis] / input.shape[1 if self.geometry else -1]
             if isinstance(self.layer, Convolution) and "transpose" not in self.op:
-                outputs /= math.prod(self.layer.stride)
+                outputs /= math.prod(self.layer.geometry.stride)
         except (AttributeError, IndexError, RuntimeError, ZeroDivisionError, ArgumentError):
             return attempts  # bad operands: the other checks see to them
         if reason := too_small_to_fold(input, outputs):

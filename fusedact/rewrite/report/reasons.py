@@ -9,8 +9,7 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.nn.parameter import is_lazy
 
-from fusedact.compat import is_compiled_function, is_compiled_module
-from fusedact.policy.routing import PLAIN_TYPES
+from fusedact.compat import PLAIN_TYPES, is_compiled_function, is_compiled_module
 from fusedact.rewrite.capture.marks import SITE, declaration
 from fusedact.rewrite.capture.refusal import Cause, Refusal, Source
 from fusedact.rewrite.report.entries import Skipped

@@ -130,24 +130,26 @@ def depthwise_kernel(
         finish((accs[i],), tile, outputs, operands, sums, program)
 
 
-def plan_depthwise(input: Layout, weight: Layout, window: Window, epilogue: EpilogueGraph) -> Kernel:
-    """Along one axis or two."""
+def plan_depthwise(
+    input: Layout, weight: Layout, window: Window, epilogue: EpilogueGraph, *, general: bool = False
+) -> Kernel:
+    """Along one axis or two. With `general`, on the kernel that takes every layout, even where another one applies."""
     stencil, row_stride = _stencil(Stencil.forward, input, weight, window), window.planar.stride[0]
-    if slide := pick_slide(input, weight, window, epilogue.output):
+    if not general and (slide := pick_slide(input, weight, window, epilogue.output)):
         return plan_sliding(input, weight, window, stencil(cdiv(slide.rows, row_stride)), epilogue, slide)
-    if reach := pick_reach(input, weight, window, stencil(1), epilogue.output):
+    if not general and (reach := pick_reach(input, weight, window, stencil(1), epilogue.output)):
         return plan_sequence(input, weight, window, reach, epilogue)
     # At a large stride, output rows share few input rows.
     return _plan(input, weight, window, stencil(_strip(window) if row_stride <= 2 else 1), epilogue)
 
 
 def plan_input_gradient(
-    dz: Layout, weight: Layout, window: Window, d_input: Layout
+    dz: Layout, weight: Layout, window: Window, d_input: Layout, *, general: bool = False
 ) -> Callable[[Tensor, Tensor], Tensor]:
     stencil, store = _stencil(Stencil.backward, d_input, weight, window), EpilogueGraph.plain(d_input)
-    if slide := pick_slide(dz, weight, window, d_input):
+    if not general and (slide := pick_slide(dz, weight, window, d_input)):
         kernel = plan_sliding(dz, weight, window, stencil(slide.rows), store, slide)
-    elif reach := pick_reach(dz, weight, window, stencil(1), d_input):
+    elif not general and (reach := pick_reach(dz, weight, window, stencil(1), d_input)):
         kernel = plan_sequence(dz, weight, window, reach, store)
     else:
         kernel = _plan(dz, weight, window, stencil(_strip(window)), store)

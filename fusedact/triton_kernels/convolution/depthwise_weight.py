@@ -74,14 +74,16 @@ def depthwise_weight_kernel(
 
 
 def plan_weight_gradient(
-    dz: Layout, input: Layout, window: Window, d_weight: Layout
+    dz: Layout, input: Layout, window: Window, d_weight: Layout, *, general: bool = False
 ) -> Callable[[Tensor, Tensor], Tensor]:
     channels, _, height, width = window.images(d_weight).shape
-    if slide := pick_slide(input, d_weight, window, dz):
+    if not general and (slide := pick_slide(input, d_weight, window, dz)):
         stencil = Stencil.forward(window, height, cdiv(slide.rows, window.planar.stride[0]), 1)
         return plan_sliding_weight(dz, input, window, stencil, d_weight, slide)
     multiplier = channels // window.images(input).shape[1]
-    if reach := pick_reach(input, d_weight, window, Stencil.forward(window, height, 1, multiplier), dz):
+    if not general and (
+        reach := pick_reach(input, d_weight, window, Stencil.forward(window, height, 1, multiplier), dz)
+    ):
         return plan_sequence_weight(dz, input, window, reach, d_weight)
     dz, input = window.images(dz), window.images(input)
     pixels = dz.numel // channels

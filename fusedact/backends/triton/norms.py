@@ -8,13 +8,14 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from fusedact.backends.candidate import Forward
 from fusedact.ir import PRODUCT, RESULT, Values
 from fusedact.ir.backward import MAX_LAYOUTS, GradientGraph, Named, walk_back
 from fusedact.ir.graph import Apply, EpilogueGraph, Load, Primitive, Product, Store, Sum, Value
 from fusedact.ir.layout import Layout
 from fusedact.ir.sequence import forward_graph
-from fusedact.ops.base import Argument, Backward, Forward, Problem, picker
-from fusedact.ops.norm_base import AFFINE, MEAN, RSTD, RUNNING, Norm, input_gradient, normalize, tail
+from fusedact.ops.base import Argument, Backward, Problem, fitted, picker
+from fusedact.ops.norm_base import AFFINE, MEAN, RSTD, RUNNING, Norm, input_gradient, normalize, reaches_norm, tail
 from fusedact.triton_kernels.common.launch import KernelFailure
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
 from fusedact.triton_kernels.norm.statistics import plan_pooling, plan_statistics
@@ -46,11 +47,10 @@ def forward(op: Norm, problem: Problem) -> Forward:
     def run(*arguments: Argument) -> Sequence[Tensor]:
         measured = measure(*arguments)
         values = one_pass(arguments[:1], loaded((*arguments, *measured)))
-        return [*values, *measured] if problem.training else values
+        return [*values, *measured] if MEAN in problem.output_names else values
 
     updated = [name for name in op.updated if name in operands]
-    launches = 3 if op.measures else 1 + problem.training
-    return Forward(_undoing(run, op, updated) if updated else run, description, launches=launches)
+    return Forward(_undoing(run, op, updated) if updated else run, description)
 
 
 def _measured(op: Norm, problem: Problem) -> Run:
@@ -66,7 +66,7 @@ def _measured(op: Norm, problem: Problem) -> Run:
 
 def _copied(op: Norm, problem: Problem) -> Run:
     """MEAN and RSTD from the running statistics, if backward will need them."""
-    if not problem.training:
+    if MEAN not in problem.written:
         return lambda *arguments: ()
     stores = [Store(Product(0), torch.float32), Store(Apply(Primitive.RSTD, (Product(1), _EPS)), torch.float32)]
     graph = EpilogueGraph(problem.written[MEAN], stores)
@@ -97,6 +97,8 @@ def _undoing(run: Run, op: Norm, updated: Sequence[str]) -> Run:
 
 
 def backward(op: Norm, problem: Problem) -> Backward:
+    if not reaches_norm(problem.wanted):
+        return op.tail_only(problem, op.tail_backward(problem).rendered(plan_pointwise))
     # Computing the result again costs less than reading it, unless that would take the residual.
     reads = [name for name in op.saved(problem) if name != RESULT or "residual" in problem.operands]
     plan = _two_passes if op.measures and "input" in problem.wanted else _one_pass
@@ -108,21 +110,25 @@ def backward(op: Norm, problem: Problem) -> Backward:
 
     def run(saved: Named, grads: Named) -> Named:
         dy = grads[RESULT]
-        return op.fitted(planned(Layout.of(dy), *[Layout.of(saved[name]) for name in reads])(dy, saved), wanted)
+        gradients = planned(Layout.of(dy), *[Layout.of(saved[name]) for name in reads])(dy, saved)
+        return fitted({name: gradients[name] for name in wanted}, wanted)
 
     return run
 
 
+def _loads(saved: Mapping[str, Layout]) -> dict[str, Value]:
+    return {name: Load(name, layout) for name, layout in saved.items()}
+
+
 def _values(problem: Problem, saved: Mapping[str, Layout]) -> Values[Value]:
-    loads: dict[str, Value] = {name: Load(name, layout) for name, layout in saved.items()}
+    loads = _loads(saved)
     return Values(problem.epilogue, loads | {PRODUCT: normalize(loads["input"], loads[MEAN], loads[RSTD])})
 
 
 def _gradient_graph(
     gradients: Mapping[str, Value], wanted: Mapping[str, Layout], output: Layout, dy: Layout
 ) -> GradientGraph:
-    stored = [name for name, layout in wanted.items() if layout.shape == output.shape]
-    return GradientGraph(gradients, wanted, output, stored, given=Store(Product(), dy.dtype))
+    return GradientGraph(gradients, wanted, output, given=Store(Product(), dy.dtype))
 
 
 def _one_pass(op: Norm, problem: Problem, dy: Layout, saved: Mapping[str, Layout]) -> Gradients:
@@ -131,7 +137,7 @@ def _one_pass(op: Norm, problem: Problem, dy: Layout, saved: Mapping[str, Layout
     gradients = dict(walk_back(values, Product(), [PRODUCT if name == "input" else name for name in wanted], {}))
     if "input" in wanted:
         gradients["input"] = gradients[PRODUCT] * values[RSTD]
-    return _gradient_graph(gradients, wanted, problem.result, dy).in_one_pass(dy)
+    return _gradient_graph(gradients, wanted, problem.result, dy).in_one_pass(plan_pointwise, dy)
 
 
 def _two_passes(op: Norm, problem: Problem, dy: Layout, saved: Mapping[str, Layout]) -> Gradients:
@@ -139,7 +145,8 @@ def _two_passes(op: Norm, problem: Problem, dy: Layout, saved: Mapping[str, Layo
     (input,), output, rest = problem.factors, problem.result, tail(problem.epilogue)
     values, statistics = _values(problem, saved), problem.written[MEAN]
     wanted = {name: op.aligned(layout) for name, layout in problem.wanted.items() if name in rest.operands}
-    gradients = dict(walk_back(values.of(rest), Product(), [rest.source, *wanted], {}))
+    of_rest = values.of(rest) if op.recomputes_tail(problem) else Values(rest, _loads(saved))
+    gradients = dict(walk_back(of_rest, Product(), [rest.source, *wanted], {}))
     dz, normalized = gradients[rest.source], values[PRODUCT]
 
     of_tail = _gradient_graph(gradients, wanted, output, dy)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedact.activations import Activation, resolve
-from fusedact.ir.layout import Layout
+from fusedact.ir.layout import Layout, channels_last_order
 
 
 class Geometry(NamedTuple):
@@ -77,31 +77,3 @@ class VendorKernel(NamedTuple):
     description: str
     adds_residual: bool = False
     activates: bool = False
-
-
-def is_dense(layout: Layout, order: Sequence[int]) -> bool:
-    """Whether its elements lie without gaps, with the axes in this order."""
-    return layout.numel == 1 or layout.axes(order) == ((layout.numel, 1),)
-
-
-def channels_last_order(rank: int, channel: int = 1) -> list[int]:
-    """The dimensions from the outermost in memory to the innermost."""
-    return [*range(channel), *range(channel + 1, rank), channel]
-
-
-def suggests_channels_last(layout: Layout) -> bool:
-    """PyTorch's test: the strides grow from the channels, through the spatial axes from last to first, to the batch."""
-    if layout.strides[1] == 0 or layout.numel == 0:
-        return False
-    reach = layout.strides[1]
-    for dim in reversed(channels_last_order(len(layout.shape))):
-        ambiguous = dim == 0 and reach == layout.strides[1]  # (N, 1, 1, 1), which counts as contiguous
-        if layout.strides[dim] < reach or ambiguous:
-            return False
-        reach = layout.strides[dim] * layout.shape[dim]
-    return True
-
-
-def is_dense_channels_last(layout: Layout) -> bool:
-    """For a convolution's weight, or a batch of its inputs or outputs."""
-    return is_dense(layout, channels_last_order(len(layout.shape)))

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fusedact.backends.candidate import Forward
 from fusedact.ir import Operand
 from fusedact.ir.layout import VECTOR_BYTES, Layout
-from fusedact.ops.base import Forward, Problem, Shape
+from fusedact.ops.base import Problem, Shape
 from fusedact.triton_kernels.common.launch import cdiv
 
 

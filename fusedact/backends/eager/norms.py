@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fusedact.backends.candidate import Forward
 from fusedact.ir import RESULT
-from fusedact.ir.backward import EpilogueBackward, Named
+from fusedact.ir.backward import Named
 from fusedact.ir.in_place import plan_passes
-from fusedact.ir.layout import Layout
-from fusedact.ops.base import Argument, Backward, Forward, Problem, conform
-from fusedact.ops.channels import must_recompute
-from fusedact.ops.norm_base import AFFINE, MEAN, RSTD, Norm, NormArguments, tail
+from fusedact.ir.layout import Layout, conform
+from fusedact.ops.base import Argument, Backward, Problem, fitted
+from fusedact.ops.norm_base import AFFINE, MEAN, RSTD, Norm, NormArguments, reaches_norm, tail
 
 # In standard deviations. PyTorch's CPU kernels lose accuracy as the mean grows: in channels_last, GroupNorm subtracts
 # sums of squares, and its result is noise at 1,000. An input whose mean is further from zero is centred first.
@@ -22,9 +22,8 @@ _LARGEST_MEAN = 8.0
 
 def forward(op: Norm, problem: Problem) -> Forward:
     rest, written = tail(problem.epilogue), problem.written
-    layouts = op.value_layouts(problem.epilogue, problem.operands)
-    product, given = layouts[problem.epilogue.source], op.norm_picker()
-    passes = plan_passes(rest, layouts, preserved=written)
+    product, given = op.product_layout(problem.device, problem.operands), op.norm_picker()
+    passes = plan_passes(rest, problem.epilogue.layouts(product, problem.operands), preserved=written)
     steps = [(each.run, op.aligned_picker(problem, each.operands), each.target, each.output) for each in passes]
 
     def run(*arguments: Argument) -> Sequence[Tensor]:
@@ -60,12 +59,11 @@ def _normalized(op: Norm, given: NormArguments, product: Layout) -> tuple[Tensor
 
 
 def backward(op: Norm, problem: Problem) -> Backward:
-    rest, wanted = tail(problem.epilogue), problem.wanted
-    product = op.product_layout(problem.epilogue, *problem.factors)
+    rest, wanted, of_tail = tail(problem.epilogue), problem.wanted, op.tail_backward(problem).in_pytorch
+    if not reaches_norm(wanted) or not problem.result.numel:
+        return op.backward(problem)
+    product, recomputes = op.product_layout(problem.device, problem.operands), op.recomputes(problem)
     of_norm = [name in wanted for name in ("input", *AFFINE)]
-    of_tail = {name: op.aligned(layout) for name, layout in wanted.items() if name in rest.operands}
-    epilogue = EpilogueBackward(rest, of_tail | ({rest.source: product} if any(of_norm) else {}))
-    recomputes = op.recomputes(problem) or must_recompute(problem)
 
     def run(saved: Named, grads: Named) -> Named:
         input, mean, rstd = _dense(saved["input"], product), saved[MEAN], saved[RSTD]
@@ -76,12 +74,11 @@ def backward(op: Norm, problem: Problem) -> Backward:
             scale = rstd * op.aligned(weight)
             shift = torch.addcmul(values["bias"].float(), mean, scale, value=-1) if "bias" in values else -mean * scale
             values[rest.source] = _scaled_and_shifted(input, scale, shift).to(product.dtype)
-        gradients = epilogue.in_pytorch(grads[RESULT], values, extra={})
+        gradients = of_tail(values, grads)
         del values  # the pre-activation's memory can hold the input's gradient
-        if any(of_norm):
-            dz = _dense(gradients.pop(rest.source), product.to(input.dtype))
-            gradients |= op.named(op.native_gradients(dz, input, weight, mean, rstd, of_norm))
-        return op.fitted(gradients, wanted)
+        dz = _dense(gradients.pop(rest.source), product.to(input.dtype))
+        of_factors = op.named(op.native_gradients(dz, input, weight, mean, rstd, of_norm))
+        return fitted(gradients | {name: of_factors[name] for name in of_factors if name in wanted}, wanted)
 
     return run
 

@@ -1,0 +1,89 @@
+"""What a back end lists: a name, and a way to plan what runs under it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+from fusedact.backends.problem import VendorProblem
+from fusedact.ir import Epilogue
+from fusedact.ir.backward import EpilogueBackward, Named
+from fusedact.ops.base import Argument, Backward, Problem
+
+Planned = TypeVar("Planned", covariant=True)
+
+PYTORCH = "pytorch"  # the kernel that eager calls, which runs every product
+IN_PLACE, TRITON = "in_place", "triton"  # the back ends that run epilogues as passes
+
+
+class Winner(NamedTuple):
+    """A candidate's name, as the tuning cache stores it. What is None does not apply, or is left to the defaults."""
+
+    route: str
+    kernel: str | None = None  # of a layer, or of a block's first layer
+    block: tuple[int, int] | None = None  # the Triton kernel's tile
+    second_kernel: str | None = None  # on the library route, of a block's second layer
+    gradient_kernel: str | None = None  # of the gradients of the input and the weights
+    passes: str | None = None  # the back end that runs what the products' kernels leave
+
+    def __str__(self) -> str:
+        tile = self.block and "x".join(map(str, self.block))
+        second = self.second_kernel and f"second layer {self.second_kernel}"
+        gradients = self.gradient_kernel and f"gradients {self.gradient_kernel}"
+        passes = self.passes if self.route == "library" and self.passes != IN_PLACE else None
+        return ", ".join(
+            filter(None, (self.route, self.kernel, tile, second, gradients, passes and f"{passes} passes"))
+        )
+
+
+class Candidate(Generic[Planned]):
+    """One way to run a problem's forward or its backward. It gives eager's results, up to rounding.
+
+    `product` and `second_product` are what the vendors' kernels in its name would run, for the policy's rules to read.
+    """
+
+    def __init__(
+        self,
+        name: Winner,
+        plan: Callable[[], Planned],
+        product: VendorProblem | None = None,
+        second_product: VendorProblem | None = None,
+    ) -> None:
+        self.name, self.plan, self.product, self.second_product = name, plan, product, second_product
+
+
+class Halves(NamedTuple):
+    """A block's forward, cut before its last layer."""
+
+    first: Callable[..., Named]  # from the arguments to the last layer's input and the hidden outputs so far
+    last: Callable[..., Tensor]  # from that input and the arguments to the result
+
+
+class Forward(NamedTuple):
+    """A planned forward, from an op's arguments to the problem's outputs."""
+
+    run: Callable[..., Sequence[Tensor]]
+    description: str
+    passes: int = 0  # over the result of a vendor's kernel
+    halves: Halves | None = None
+    hidden_on_chip: bool = False  # a block's hidden tensor is never in memory
+
+
+Finish = Callable[[Tensor, Sequence[Argument]], Sequence[Tensor]]  # from a product and the arguments to the outputs
+
+
+class Passes(Protocol):
+    """How a back end runs an epilogue on a product that is in memory."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def description(self) -> str: ...
+
+    def forward(self, problem: Problem, rest: Epilogue) -> Finish:
+        """`rest` is the end of the problem's epilogue. Its source may be overwritten, unless backward reads it."""
+
+    def backward(self, epilogue: EpilogueBackward) -> Backward: ...

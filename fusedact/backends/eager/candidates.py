@@ -1,0 +1,29 @@
+"""What runs without a kernel of ours. It takes every problem, so it is the last resort of every other back end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from fusedact.backends.candidate import IN_PLACE, Candidate, Forward, Winner
+from fusedact.backends.eager import norms
+from fusedact.backends.eager.passes import InPlace
+from fusedact.backends.vendor import candidates as vendor
+from fusedact.ops.base import Backward, Problem
+from fusedact.ops.norm_base import Norm
+
+_NAME = Winner("library", passes=IN_PLACE)
+
+
+def forwards(problem: Problem) -> Iterator[Candidate[Forward]]:
+    if isinstance(problem.op, Norm):
+        yield Candidate(_NAME, partial(norms.forward, problem.op, problem))
+    else:
+        yield from vendor.forwards(problem, InPlace())
+
+
+def backwards(problem: Problem) -> Iterator[Candidate[Backward]]:
+    if isinstance(problem.op, Norm):
+        yield Candidate(_NAME, partial(norms.backward, problem.op, problem))
+    else:
+        yield from vendor.backwards(problem, InPlace())

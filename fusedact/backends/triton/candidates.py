@@ -1,0 +1,71 @@
+"""What runs on a GPU: our kernels on the Triton route, and the vendors' with one pass of ours on the library route."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from fusedact.backends.candidate import TRITON, Candidate, Forward, Winner
+from fusedact.backends.triton import blocks, layers, norms
+from fusedact.backends.vendor import candidates as vendor
+from fusedact.ops.base import Backward, Problem
+from fusedact.ops.block import Block
+from fusedact.ops.layer import Layer
+from fusedact.ops.norm_base import Norm
+from fusedact.triton_kernels.common.binding import Kernel
+from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.tiling import BLOCKS, KERNELS, RULES, Choice
+
+
+def forwards(problem: Problem, route: str, gpu: Gpu) -> Iterator[Candidate[Forward]]:
+    """On the Triton route, the first is the tile rules' own pick. The others are planned only if they are asked for."""
+    if isinstance(problem.op, Norm):  # no vendor's norm has an epilogue, so both routes do the same
+        yield Candidate(Winner(route, passes=TRITON), partial(norms.forward, problem.op, problem))
+    elif route == "library":
+        yield from vendor.forwards(problem, layers.ONE_PASS)
+    else:
+        for choice in _choices(problem, gpu):
+            name = Winner(route, choice.kernel, choice.block, passes=TRITON)
+            yield Candidate(name, partial(_forward, problem, gpu, choice))
+
+
+def backwards(problem: Problem, forward: Winner, gpu: Gpu) -> Iterator[Candidate[Backward]]:
+    op = problem.op
+    if isinstance(op, Norm):
+        yield Candidate(Winner(forward.route, passes=TRITON), partial(norms.backward, op, problem))
+    yield from vendor.backwards(problem, layers.ONE_PASS)
+    if forward.route == "triton" and isinstance(op, Layer):
+        yield from layers.backwards(op, problem)
+    if forward.route == "triton" and isinstance(op, Block):
+        yield from blocks.backwards(op, problem, gpu, Choice(forward.kernel, forward.block))
+
+
+def kernel(problem: Problem, gpu: Gpu, choice: Choice = RULES) -> Kernel | None:
+    """Our kernel for the problem's first product, if we have one."""
+    if isinstance(problem.op, Block):
+        return blocks.kernel(problem.op, problem, gpu, choice)
+    return layers.kernel(problem.op, problem, gpu, choice) if isinstance(problem.op, Layer) else None
+
+
+def _choices(problem: Problem, gpu: Gpu) -> Iterator[Choice]:
+    default = kernel(problem, gpu)
+    if default is None:
+        return
+    yield RULES
+    if problem.op.work(problem).kind == "depthwise":
+        yield Choice(layers.GENERAL_DEPTHWISE)
+    if not default.tilings:
+        return
+    for name, tiles in KERNELS.items():
+        named = kernel(problem, gpu, Choice(name))
+        if named is not None and named.tilings[0].kernel == name:  # or the tile rules have fallen back on another
+            yield from (Choice(name, tile) for tile in dict.fromkeys([None, *tiles]))
+    yield from (Choice(None, tile) for tile in BLOCKS)
+
+
+def _forward(problem: Problem, gpu: Gpu, choice: Choice) -> Forward:
+    planned = kernel(problem, gpu, choice)
+    assert planned is not None and isinstance(problem.op, Block | Layer)
+    if isinstance(problem.op, Block):
+        return blocks.forward(problem.op, problem, gpu, planned)
+    return layers.forward(problem.op, problem, planned)
