@@ -180,13 +180,6 @@ def test_batched_and_transposed_maps_are_within_the_drivers_limits(compared, siz
     assert compared == ["matmul_tma"]
 
 
-@pytest.mark.slow
-def test_float32_maps_are_within_the_drivers_limits(compared):
-    torch.backends.cuda.matmul.allow_tf32 = True
-    train(linear("", 512, 64, 256, "gelu"), torch.float32)
-    assert compared[0] == "matmul_tma"
-
-
 @pytest.mark.parametrize(
     ("fault", "rule"),
     [

@@ -206,16 +206,14 @@ def test_sizes_that_are_multiples_of_8_load_16_bytes():
 def everywhere():
     """The tightest card in float32 runs by default, and CI adds every card in bfloat16."""
     for target in TARGETS:
-        for precision in ("bfloat16", "float32", "tf32"):
-            mark = pytest.mark.slow if precision == "bfloat16" else pytest.mark.exhaustive
-            yield pytest.param(target, precision, marks=[] if (target, precision) == ("sm_86", "tf32") else mark)
+        yield pytest.param(target, torch.bfloat16, marks=pytest.mark.slow)
+        yield pytest.param(target, torch.float32, marks=[] if target == "sm_86" else pytest.mark.exhaustive)
 
 
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize(("target", "precision"), list(everywhere()))
-def test_every_kernel_fits_every_card(name, target, precision):
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
-    launches = launched(KERNELS[name], target, torch.bfloat16 if precision == "bfloat16" else torch.float32, True)
+@pytest.mark.parametrize(("target", "dtype"), list(everywhere()), ids=str)
+def test_every_kernel_fits_every_card(name, target, dtype):
+    launches = launched(KERNELS[name], target, dtype, training=True)
     limit = {"sm_80": 166912, "sm_86": 101376, "sm_120": 101376, "gfx942": 65536}.get(target, 232448)
     assert launches and all(launch.shared_memory <= limit for launch in launches)
 
@@ -232,11 +230,11 @@ def test_every_activation_compiles(name, target):
         assert len(launched(call, target, dtype, training=True)) == 2
 
 
-@pytest.mark.parametrize("tf32", [False, True])
-def test_tf32_follows_pytorchs_flags(tf32):
-    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = tf32, not tf32
-    (matmul,), (conv,) = (launched(KERNELS[name], dtype=torch.float32) for name in ("large", "3x3"))
-    assert (bool(matmul.count("HGMMA.*TF32")), bool(conv.count("HGMMA.*TF32"))) == (tf32, not tf32)
+@pytest.mark.parametrize("name", ["large", "3x3"])
+def test_float32_is_not_truncated_where_pytorch_allows_tf32(name):
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    (launch,) = launched(KERNELS[name], dtype=torch.float32)
+    assert launch.count("FFMA") and not launch.count("HG?MMA")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])

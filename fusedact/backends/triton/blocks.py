@@ -38,7 +38,7 @@ def kernel(block: Block, problem: Problem, gpu: Gpu, choice: Choice) -> Kernel |
     if fits and (tiling := two_layer_tiling(rows, width, block.gated, gpu, choice)):
         return plan_two_layers(input, weights, *_both_graphs(block, problem), tiling)
     first_weights = [block.down.right(weight) for weight in weights[:-1]]
-    return plan_matmul(input, first_weights, _first_graph(block, problem), gpu, tf32=False, choice=choice)
+    return plan_matmul(input, first_weights, _first_graph(block, problem), gpu, choice=choice)
 
 
 def forward(block: Block, problem: Problem, gpu: Gpu, planned: Kernel) -> Forward:
@@ -100,7 +100,7 @@ def _backward(block: Block, problem: Problem, gpu: Gpu, choice: Choice) -> Backw
     def planned(dy: Layout, weight: Layout, *kept: Layout) -> Callable[[Tensor, Tensor, Named], Named]:
         values = {name: pinned(Load(name, layout)) for name, layout in zip(middle.reads, kept)}
         graph = GradientGraph(dict(middle.walk(Product(), values, {})), middle.wanted, hidden_layout(problem))
-        matmul = plan_matmul(dy, [weight], graph.graph, gpu, tf32=False, choice=choice)
+        matmul = plan_matmul(dy, [weight], graph.graph, gpu, choice=choice)
         return lambda dy, weight, saved: graph.name(matmul((dy, weight), graph.pick(saved)))
 
     def run(dy: Tensor, weight: Tensor, saved: Named, grads: Named) -> Named:

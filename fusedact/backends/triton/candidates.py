@@ -14,7 +14,7 @@ from fusedact.ops.layer import Layer
 from fusedact.ops.norm_base import Norm
 from fusedact.triton_kernels.common.binding import Kernel
 from fusedact.triton_kernels.common.launch import Gpu
-from fusedact.triton_kernels.common.tiling import BLOCKS, KERNELS, RULES, Choice
+from fusedact.triton_kernels.common.tiling import KERNELS, RULES, TILES, Choice
 
 
 def forwards(problem: Problem, route: str, gpu: Gpu) -> Iterator[Candidate[Forward]]:
@@ -60,7 +60,7 @@ def _choices(problem: Problem, gpu: Gpu) -> Iterator[Choice]:
         named = kernel(problem, gpu, Choice(name))
         if named is not None and named.tilings[0].kernel == name:  # or the tile rules have fallen back on another
             yield from (Choice(name, tile) for tile in dict.fromkeys([None, *tiles]))
-    yield from (Choice(None, tile) for tile in BLOCKS)
+    yield from (Choice(None, tile) for tile in TILES)
 
 
 def _forward(problem: Problem, gpu: Gpu, choice: Choice) -> Forward:

@@ -44,18 +44,18 @@ def kernel(layer: Layer, problem: Problem, gpu: Gpu, choice: Choice = RULES) -> 
         col_dims = None if len(b.shape) > 1 else ()
         if len(a.shape) > 1 and len(b.shape) > 1:
             b = b.permute(*range(len(b.shape) - 2), None, -2, -1)  # the same for every row of a
-        return plan_matmul(a, [b], graph, gpu, tf32=False, col_dims=col_dims, choice=choice)
+        return plan_matmul(a, [b], graph, gpu, col_dims=col_dims, choice=choice)
     if not isinstance(layer, Convolution):
         return plan_pointwise(problem.factors, graph)
 
     (input, weight), window = problem.factors, _window(layer, problem)
     if (matrices := _matrices(layer, problem)) is not None:
-        return plan_1x1(*matrices, window.dims(graph.output), graph, gpu, False, choice)
+        return plan_1x1(*matrices, window.dims(graph.output), graph, gpu, choice)
     if layer.is_depthwise(problem):
         return plan_depthwise(input, weight, window, graph, general=choice.kernel == GENERAL_DEPTHWISE)
     if layer.spatial_dims > 2 or layer.kind.transposed:
         return None
-    return plan_convolution(input, weight, window, layer.group_count(input.shape), graph, gpu, False, choice)
+    return plan_convolution(input, weight, window, layer.group_count(input.shape), graph, gpu, choice)
 
 
 def forward(layer: Layer, problem: Problem, planned: Kernel) -> Forward:

@@ -33,10 +33,6 @@ class Gpu(NamedTuple):
         # Elsewhere descriptors still compile, but to scalar loads that spill.
         return self.vendor == "nvidia" and self.capability >= 90 and TensorDescriptor is not None
 
-    def has_tf32(self, dtype: torch.dtype) -> bool:
-        """Whether allowing TF32 changes anything. Of AMD's cards only gfx942 has it."""
-        return dtype == torch.float32 and (self.vendor == "nvidia" or self.capability == 94)
-
 
 class KernelFailure(RuntimeError):
     """Triton could not compile or start a kernel."""

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from fusedact.triton_kernels.common.launch import Gpu, cdiv, power_of_two
 
-Block = tuple[int, int] | None  # a matmul tile's rows and columns
-BLOCKS = [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
+TileShape = tuple[int, int] | None  # a matmul tile's rows and columns
+TILES = [(128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
 
 # The names that a `Choice` can hold, each with the tiles that `tune` tries for it.
-KERNELS: dict[str, Sequence[Block]] = {
-    "pointer": BLOCKS,
-    "tma": BLOCKS,
+KERNELS: dict[str, Sequence[TileShape]] = {
+    "pointer": TILES,
+    "tma": TILES,
     "shallow": [None],
     "two_layers": [None],
     "pingpong": [None],
@@ -27,7 +27,7 @@ class Choice(NamedTuple):
     """A kernel and its tile. Whichever is None, or cannot run the problem, is left to the rules."""
 
     kernel: str | None = None
-    block: Block = None
+    block: TileShape = None
 
 
 RULES = Choice()
@@ -49,11 +49,14 @@ class MatmulShape(NamedTuple):
     itemsize: int
     epilogue: Footprint
     products: int = 1  # accumulators a tile: two for a gated layer
-    tensor_cores: bool = True
     tma: bool = False  # descriptors can describe every operand
     vectorized: bool = True  # loads can be asynchronous copies; otherwise every element passes through a register
     splittable: bool = False  # the epilogue can run in a second pass, on the sum of partial products
     streams: bool = False  # with `tma`, the shallow and ping-pong kernels apply too
+
+    @property
+    def tensor_cores(self) -> bool:
+        return self.itemsize == 2
 
 
 class Tiling(NamedTuple):
@@ -186,8 +189,8 @@ def _general_tiling(shape: MatmulShape, gpu: Gpu, choice: Choice) -> Tiling:
     """For the pointer kernel or the TMA kernel."""
     shape = shape._replace(tma=False) if choice.kernel == "pointer" else shape
     tallest, widest = power_of_two(shape.M, 16, 128), power_of_two(shape.N, 16, 256)
-    blocks = dict.fromkeys((min(m, tallest), min(n, widest)) for m, n in BLOCKS)
-    tilings = [tiling for m, n in blocks if (tiling := _tiling(m, n, shape, gpu))]
+    shapes = dict.fromkeys((min(m, tallest), min(n, widest)) for m, n in TILES)
+    tilings = [tiling for m, n in shapes if (tiling := _tiling(m, n, shape, gpu))]
     wanted = choice.block and (min(choice.block[0], tallest), min(choice.block[1], widest))
     return min(tilings, key=lambda tiling: ((tiling.m, tiling.n) != wanted, _estimate(tiling, shape, gpu)))
 
@@ -285,7 +288,7 @@ def _largest_area(shape: MatmulShape, gpu: Gpu, tma: bool) -> int:
     if tma:
         roomy = gpu.capability == 90 and shape.epilogue.cheap and shape.epilogue.stored <= 4
         return 128 * 256 if roomy else 128 * 128
-    if not shape.vectorized or not shape.tensor_cores or shape.itemsize == 4 or shape.epilogue.loaded:
+    if not shape.vectorized or not shape.tensor_cores or shape.epilogue.loaded:
         return 128 * 64
     return 128 * 128
 

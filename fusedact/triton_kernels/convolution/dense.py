@@ -6,8 +6,6 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-
 from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.language import jit, tl
@@ -61,7 +59,6 @@ def convolution_kernel(
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """A tile is pixels by channels, or with PIXEL_AXIS 1, channels by pixels: its rows are contiguous either way."""
@@ -98,9 +95,9 @@ def convolution_kernel(
         w_offsets = along(offsets(offs_k, weight_view.cols, weight_view.col_unit), PIXEL_AXIS)
         w = tl.load(w_ptr + w_offsets, along(mask_c, 1 - PIXEL_AXIS) & along(mask_k, PIXEL_AXIS), 0.0)
         if PIXEL_AXIS == 0:
-            acc = tl.dot(x, w, acc, input_precision=PRECISION)
+            acc = tl.dot(x, w, acc, input_precision="ieee")
         else:
-            acc = tl.dot(w, x, acc, input_precision=PRECISION)
+            acc = tl.dot(w, x, acc, input_precision="ieee")
 
     if PIXEL_AXIS == 0:
         tile = Tile(offs_p, offs_c, mask_p, mask_c, pid_p, pid_c, ())
@@ -109,12 +106,10 @@ def convolution_kernel(
     finish((acc,), tile, outputs, operands, sums, program)
 
 
-def plan_1x1(
-    points: Layout, weight: Layout, dims: Dims, epilogue: EpilogueGraph, gpu: Gpu, tf32: bool, choice: Choice
-) -> Kernel:
+def plan_1x1(points: Layout, weight: Layout, dims: Dims, epilogue: EpilogueGraph, gpu: Gpu, choice: Choice) -> Kernel:
     """A weight of (out, in) at each of the input's `points`, along any number of axes, on the matmul kernels."""
     batch, channel, spatial = dims
-    multiply = partial(plan_matmul, epilogue=epilogue, gpu=gpu, tf32=tf32, choice=choice)
+    multiply = partial(plan_matmul, epilogue=epilogue, gpu=gpu, choice=choice)
     if is_channels_last(epilogue.output, channel):
         return multiply(points.permute(*batch, *spatial, channel), [weight.permute(1, 0)], col_dims=[channel])
     images = points.permute(*batch, None, channel, *spatial)
@@ -128,7 +123,6 @@ def plan_convolution(
     groups: int,
     epilogue: EpilogueGraph,
     gpu: Gpu,
-    tf32: bool,
     choice: Choice,
 ) -> Kernel:
     """Along one axis or two."""
@@ -140,21 +134,12 @@ def plan_convolution(
     repacks = vectorized and not is_channels_last(weight)  # PyTorch too copies a weight into its input's format
     packed = Layout.dense(weight.shape, weight.dtype, [0, *range(2, len(weight.shape)), 1])
     weight = window.images(packed if repacks else weight)
-    channels_last, tf32 = is_channels_last(output), tf32 and gpu.has_tf32(input.dtype)
+    channels_last = is_channels_last(output)
     filter = Filter(weight.shape[1], weight.shape[0] // groups, *weight.shape[2:])
     pixel_dims, pixels, K = [*batch, *spatial], output.numel // weight.shape[0], math.prod(weight.shape[1:])
     dims = (pixel_dims, [channel]) if channels_last else ([channel], pixel_dims)
     sizes = (pixels, filter.out_channels) if channels_last else (filter.out_channels, pixels)
-    tensor_cores = input.dtype != torch.float32 or tf32
-    shape = MatmulShape(
-        groups,
-        *sizes,
-        K,
-        input.dtype.itemsize,
-        footprint(epilogue, *dims),
-        tensor_cores=tensor_cores,
-        vectorized=vectorized,
-    )
+    shape = MatmulShape(groups, *sizes, K, input.dtype.itemsize, footprint(epilogue, *dims), vectorized=vectorized)
     tiling = matmul_tiling(shape, gpu, choice)
     block_p, block_c = (tiling.m, tiling.n) if channels_last else (tiling.n, tiling.m)
 
@@ -175,7 +160,6 @@ def plan_convolution(
         BLOCK_P=block_p,
         BLOCK_C=block_c,
         BLOCK_K=tiling.k,
-        PRECISION="tf32" if tf32 else "ieee",
         INDEX=offset_type(epilogue, input, weight),
         num_stages=tiling.stages,
         num_warps=tiling.warps,

@@ -21,7 +21,7 @@ from fusedact.triton_kernels.common.launch import Launch, cdiv
 from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.tile import Tile, multiple, remainder
 from fusedact.triton_kernels.common.tiling import STRIP, depthwise_tile
-from fusedact.triton_kernels.convolution.sequence import pick_reach, plan_sequence
+from fusedact.triton_kernels.convolution.sequence import pick_offsets, plan_sequence
 from fusedact.triton_kernels.convolution.sliding import pick_slide, plan_sliding
 from fusedact.triton_kernels.convolution.window import (
     Image,
@@ -137,8 +137,8 @@ def plan_depthwise(
     stencil, row_stride = _stencil(Stencil.forward, input, weight, window), window.planar.stride[0]
     if not general and (slide := pick_slide(input, weight, window, epilogue.output)):
         return plan_sliding(input, weight, window, stencil(cdiv(slide.rows, row_stride)), epilogue, slide)
-    if not general and (reach := pick_reach(input, weight, window, stencil(1), epilogue.output)):
-        return plan_sequence(input, weight, window, reach, epilogue)
+    if not general and (offsets := pick_offsets(input, weight, window, stencil(1), epilogue.output)):
+        return plan_sequence(input, weight, window, offsets, epilogue)
     # At a large stride, output rows share few input rows.
     return _plan(input, weight, window, stencil(_strip(window) if row_stride <= 2 else 1), epilogue)
 
@@ -149,8 +149,8 @@ def plan_input_gradient(
     stencil, store = _stencil(Stencil.backward, d_input, weight, window), EpilogueGraph.plain(d_input)
     if not general and (slide := pick_slide(dz, weight, window, d_input)):
         kernel = plan_sliding(dz, weight, window, stencil(slide.rows), store, slide)
-    elif not general and (reach := pick_reach(dz, weight, window, stencil(1), d_input)):
-        kernel = plan_sequence(dz, weight, window, reach, store)
+    elif not general and (offsets := pick_offsets(dz, weight, window, stencil(1), d_input)):
+        kernel = plan_sequence(dz, weight, window, offsets, store)
     else:
         kernel = _plan(dz, weight, window, stencil(_strip(window)), store)
     return lambda dz, weight: kernel((dz, weight), ())[0]

@@ -14,7 +14,7 @@ from fusedact.triton_kernels.common.launch import Launch, cdiv, index_type
 from fusedact.triton_kernels.common.sums import plan_total
 from fusedact.triton_kernels.common.tile import multiple
 from fusedact.triton_kernels.common.tiling import PROGRAMS, depthwise_tile
-from fusedact.triton_kernels.convolution.sequence import pick_reach, plan_sequence_weight
+from fusedact.triton_kernels.convolution.sequence import pick_offsets, plan_sequence_weight
 from fusedact.triton_kernels.convolution.sliding import pick_slide, plan_sliding_weight
 from fusedact.triton_kernels.convolution.window import Image, Stencil, Window, along, gather, image_of, is_channels_last
 
@@ -82,9 +82,9 @@ def plan_weight_gradient(
         return plan_sliding_weight(dz, input, window, stencil, d_weight, slide)
     multiplier = channels // window.images(input).shape[1]
     if not general and (
-        reach := pick_reach(input, d_weight, window, Stencil.forward(window, height, 1, multiplier), dz)
+        offsets := pick_offsets(input, d_weight, window, Stencil.forward(window, height, 1, multiplier), dz)
     ):
-        return plan_sequence_weight(dz, input, window, reach, d_weight)
+        return plan_sequence_weight(dz, input, window, offsets, d_weight)
     dz, input = window.images(dz), window.images(input)
     pixels = dz.numel // channels
     channels_last = is_channels_last(input) or is_channels_last(dz)

@@ -37,7 +37,7 @@ class TapOffsets:
     terms: tuple[tuple[int, ...], ...]  # [tap][phase of the output]: which of the loaded phases it multiplies
 
 
-def pick_reach(input: Layout, weight: Layout, window: Window, stencil: Stencil, output: Layout) -> TapOffsets | None:
+def pick_offsets(input: Layout, weight: Layout, window: Window, stencil: Stencil, output: Layout) -> TapOffsets | None:
     """Where these kernels apply. For the input's gradient, `input` is dz."""
     columns, taps, phases = stencil.columns, weight.shape[-1], input.vector()
     contiguous = all(layout.strides[-1] == 1 and layout.shape[-1] > 1 for layout in (input, output))
@@ -196,11 +196,13 @@ def _sequences(window: Window, *layouts: Layout) -> list[Layout]:
     return [window.images(layout).permute(0, 1, 3) for layout in layouts]
 
 
-def plan_sequence(input: Layout, weight: Layout, window: Window, reach: TapOffsets, epilogue: EpilogueGraph) -> Kernel:
+def plan_sequence(
+    input: Layout, weight: Layout, window: Window, offsets: TapOffsets, epilogue: EpilogueGraph
+) -> Kernel:
     dims = window.dims(epilogue.output)
     input, output = _sequences(window, input, epilogue.output)
     batch, channels, length = output.shape
-    block_m, block_n = sequence_tile(batch, length, reach.phases, vectors=2)
+    block_m, block_n = sequence_tile(batch, length, offsets.phases, vectors=2)
     binding = Binding(epilogue, [*dims.batch, dims.channel], dims.spatial)
     launch = Launch(
         sequence_kernel,
@@ -213,7 +215,7 @@ def plan_sequence(input: Layout, weight: Layout, window: Window, reach: TapOffse
         input.shape[-1],
         UNIT=input.vector(length),
         X_UNIT=input.vector(input.shape[-1]),
-        OFFSETS=reach,
+        OFFSETS=offsets,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         INDEX=offset_type(epilogue, input, weight),
@@ -224,11 +226,11 @@ def plan_sequence(input: Layout, weight: Layout, window: Window, reach: TapOffse
 
 
 def plan_sequence_weight(
-    dz: Layout, input: Layout, window: Window, reach: TapOffsets, d_weight: Layout
+    dz: Layout, input: Layout, window: Window, offsets: TapOffsets, d_weight: Layout
 ) -> Callable[[Tensor, Tensor], Tensor]:
     dz, input = _sequences(window, dz, input)
     batch, channels, length = dz.shape
-    block_m, block_n = sequence_tile(batch, length, reach.phases, vectors=1)
+    block_m, block_n = sequence_tile(batch, length, offsets.phases, vectors=1)
     tiles = cdiv(batch, block_m) * cdiv(length, block_n)
     shares = min(cdiv(PROGRAMS, channels), cdiv(tiles, 8))  # fewer tiles would not repay a program's final sums
     partials = Layout.dense((shares, *d_weight.shape), torch.float32)
@@ -242,7 +244,7 @@ def plan_sequence_weight(
         input.shape[-1],
         UNIT=input.vector(length),
         X_UNIT=input.vector(input.shape[-1]),
-        OFFSETS=reach,
+        OFFSETS=offsets,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         INDEX=index_type(dz.span, input.span, partials.numel),

@@ -29,7 +29,6 @@ def plan_matmul(
     epilogue: EpilogueGraph,
     gpu: Gpu,
     *,
-    tf32: bool,
     col_dims: Sequence[int] | None = None,
     choice: Choice = RULES,
 ) -> Kernel:
@@ -38,7 +37,7 @@ def plan_matmul(
     The output's columns are `col_dims`, by default the last dimension, and the others are its rows. `a` is (*rows, K)
     and each `b` is (*rows, K, *columns), both up to broadcasting. Nothing may be empty.
     """
-    output, tf32 = epilogue.output, tf32 and gpu.has_tf32(a.dtype)
+    output = epilogue.output
     col_dims = [len(output.shape) - 1] if col_dims is None else col_dims
     row_dims = [dim for dim in range(len(output.shape)) if dim not in col_dims]
     row_shape, col_shape = ([output.shape[dim] for dim in dims] for dims in (row_dims, col_dims))
@@ -56,7 +55,6 @@ def plan_matmul(
     narrowest = output.to(a.dtype)
     describable = all(operand.descriptor_axes() for operand in (*inputs, result._replace(layout=narrowest)))
     describable = describable and len(epilogue.stores) <= MOST_OUTPUTS
-    k_major = not inputs[0].transposed and inputs[1].transposed
     shape = MatmulShape(
         batches,
         M,
@@ -65,25 +63,23 @@ def plan_matmul(
         itemsize=a.dtype.itemsize,
         epilogue=footprint(epilogue, row_dims, col_dims),
         products=len(bs),
-        tensor_cores=a.dtype != torch.float32 or tf32,
-        # TF32's tensor cores read only K-major operands from shared memory.
-        tma=gpu.has_tma and describable and not result.transposed and (a.dtype != torch.float32 or (tf32 and k_major)),
+        tma=gpu.has_tma and describable and not result.transposed and a.dtype != torch.float32,
         vectorized=all(operand.layout.vectorizes for operand in inputs),
         splittable=len(bs) == 1 and not epilogue.sums,
         streams=can_stream(inputs, result, epilogue),
     )
     tiling = matmul_tiling(shape, gpu, choice)
     if tiling.kernel == "pingpong":
-        general = partial(plan_matmul, a, bs, epilogue, gpu, tf32=tf32, col_dims=col_dims, choice=Choice("tma"))
+        general = partial(plan_matmul, a, bs, epilogue, gpu, col_dims=col_dims, choice=Choice("tma"))
         return _FirstThatRuns(partial(plan_pingpong, inputs, result, epilogue, tiling, gpu), general)
     if tiling.kernel != "pointer":
         plan = plan_shallow if tiling.kernel == "shallow" else plan_tma
         return plan(inputs, result, epilogue, tiling, gpu)
     if tiling.splits == 1:
-        return _plan_pointer(inputs, result, epilogue, tiling, tf32)
+        return _plan_pointer(inputs, result, epilogue, tiling)
 
     stacked = Layout((tiling.splits, *output.shape), (output.numel, *output.strides), torch.float32)
-    partials = _plan_pointer(inputs, result, EpilogueGraph.plain(stacked), tiling, tf32)
+    partials = _plan_pointer(inputs, result, EpilogueGraph.plain(stacked), tiling)
     return _SplitK(partials, plan_pointwise([output.to(torch.float32)], epilogue, terms=tiling.splits))
 
 
@@ -130,9 +126,7 @@ class _SplitK(NamedTuple):
         return self.total(tuple(self.partials(inputs, ())), operands)
 
 
-def _plan_pointer(
-    inputs: list[Matrices], result: Matrices, epilogue: EpilogueGraph, tiling: Tiling, tf32: bool
-) -> Binding:
+def _plan_pointer(inputs: list[Matrices], result: Matrices, epilogue: EpilogueGraph, tiling: Tiling) -> Binding:
     a, b, *_ = inputs
     (batches, M, N), K = result.sizes(), a.sizes()[2]
     blocks = batches * cdiv(M, tiling.m), cdiv(N, tiling.n)
@@ -156,7 +150,6 @@ def _plan_pointer(
         BLOCK_N=tiling.n,
         BLOCK_K=tiling.k,
         EVEN_K=K % tiling.k == 0,
-        PRECISION="tf32" if tf32 else "ieee",
         INDEX=offset_type(epilogue, *(operand.layout for operand in inputs)),
         num_stages=tiling.stages,
         num_warps=tiling.warps,

@@ -1,4 +1,7 @@
-"""The two matmul kernels. Their inputs are `a` and one `b`, or two for a gated layer, which share each read of `a`."""
+"""The two matmul kernels. Their inputs are `a` and one `b`, or two for a gated layer, which share each read of `a`.
+
+float32 is never multiplied as TF32, because Triton truncates the factors to it, which biases the result towards zero.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,6 @@ def matmul_pointer(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
-    PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """One tile a program, for any strides on any card. Grid axis 1 splits K, and each split has its own output rows."""
@@ -63,10 +65,10 @@ def matmul_pointer(
             mask_a, mask_b = mask_a & (offs_k < K)[None, :], mask_b & (offs_k < K)[:, None]
         a = tl.load(pointers(a_ptr, views[0], offs_m, offs_k), mask_a, 0.0)
         b = tl.load(pointers(b_ptr, views[1], offs_k, offs_n), mask_b, 0.0)
-        acc = tl.dot(a, b, acc, input_precision=PRECISION)
+        acc = tl.dot(a, b, acc, input_precision="ieee")
         if len(inputs) == 3:
             b2 = tl.load(pointers(inputs[2], views[2], offs_k, offs_n), mask_b, 0.0)
-            acc2 = tl.dot(a, b2, acc2, input_precision=PRECISION)
+            acc2 = tl.dot(a, b2, acc2, input_precision="ieee")
 
     rows = (split * sizes.batches + batch) * M + offs_m
     tile = Tile(rows, offs_n, mask_m, mask_n, batch * tiles_m + pid_m, pid_n, ())

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedact.triton_kernels.common.tiling import BLOCKS, RULES, Choice
+from fusedact.triton_kernels.common.tiling import RULES, TILES, Choice
 from tests.support.harness import random_epilogue, strided
 
 Arguments = dict[str, Any]
@@ -85,7 +85,7 @@ def _epilogue(rng: Random, shape: Sequence[int], dtype: torch.dtype, channel: in
 
 def _tile(rng: Random, *kernels: str | None) -> Choice:
     kernel = rng.choice(kernels)
-    return Choice(kernel, rng.choice([None, *BLOCKS]) if kernel in ("tma", "pointer") else None)
+    return Choice(kernel, rng.choice([None, *TILES]) if kernel in ("tma", "pointer") else None)
 
 
 def aligned_linear(rng: Random, dtype: torch.dtype, kernel: str) -> Problem:
