@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from fusedact.activations import TABLE, Activation, activation, bind
 from fusedact.rewrite.capture.operations import arguments, mutates
-from fusedact.rewrite.patterns.nodes import is_number, mutates, operation, users
+from fusedact.rewrite.patterns.nodes import is_number, operation, users
 
 _MAX_NODES = 16  # GPT-2's GELU takes 8
 _MAX_POWER = 4
