@@ -27,15 +27,16 @@ class Winner(NamedTuple):
     second_kernel: str | None = None  # on the library route, of a block's second layer
     gradient_kernel: str | None = None  # of the gradients of the input and the weights
     passes: str | None = None  # the back end that runs what the products' kernels leave
+    frozen_kernel: str | None = None  # for which a frozen model packs the weight. "unpacked" leaves it to the above
 
     def __str__(self) -> str:
         tile = self.block and "x".join(map(str, self.block))
         second = self.second_kernel and f"second layer {self.second_kernel}"
         gradients = self.gradient_kernel and f"gradients {self.gradient_kernel}"
-        passes = self.passes if self.route == "library" and self.passes != IN_PLACE else None
-        return ", ".join(
-            filter(None, (self.route, self.kernel, tile, second, gradients, passes and f"{passes} passes"))
-        )
+        passes = self.route == "library" and self.passes not in (None, IN_PLACE) and f"{self.passes} passes"
+        frozen = self.frozen_kernel and f"{self.frozen_kernel} when frozen"
+        parts = self.route, self.kernel, tile, second, gradients, passes, frozen
+        return ", ".join(part for part in parts if part)
 
 
 class Candidate(Generic[Planned]):

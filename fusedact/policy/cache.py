@@ -141,14 +141,15 @@ def _winner(
     second_kernel: str | None = None,
     gradient_kernel: str | None = None,
     passes: str | None = None,
+    frozen_kernel: str | None = None,
 ) -> Winner:
     if route not in ROUTES:
         raise ValueError(f"{route!r} is not a route")
-    for name in (kernel, second_kernel, gradient_kernel, passes):
+    for name in (kernel, second_kernel, gradient_kernel, passes, frozen_kernel):
         if not isinstance(name, str | None):
             raise ValueError(f"{name!r} is not a kernel's name")
     tile = None
     if block is not None:
         rows, cols = map(int, block)
         tile = rows, cols
-    return Winner(route, kernel, tile, second_kernel, gradient_kernel, passes)
+    return Winner(route, kernel, tile, second_kernel, gradient_kernel, passes, frozen_kernel)

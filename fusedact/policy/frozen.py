@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fusedact.backends.vendor import packed
-from fusedact.backends.vendor.packed import PACKED, PACKED_AS_CONVOLUTION
+from fusedact.backends.vendor.packed import PACKED, PACKED_AS_CONVOLUTION, UNPACKED
 from fusedact.ops.base import Problem
+from fusedact.policy import cache
 from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE
 from fusedact.policy.rule import Processor, this_processor
@@ -26,17 +27,19 @@ def should_fold(stage: str, weight: Tensor) -> bool:
     return stage == "scale" or weight.is_cpu  # an output's scale is free in a GPU's kernel, and not worth a copy
 
 
-def may_pack() -> bool:
+def _may_pack() -> bool:
     if torch.is_autocast_enabled("cpu"):
         return False
     return STATE.route == "library" or (STATE.route == "auto" and "cpu" not in STAND_INS)
 
 
 def packed_kernel(problem: Problem) -> str | None:
-    """The kernel for which to pack the weight, if there is one."""
-    names = packed.kernels(problem) if may_pack() else []
+    """The kernel for which to pack the weight, if there is one: the tuned one, or else the default."""
+    names = packed.kernels(problem) if _may_pack() else []
     if not names:
         return None
+    if (tuned := cache.lookup(problem)) and tuned.frozen_kernel in (*names, UNPACKED):
+        return None if tuned.frozen_kernel == UNPACKED else tuned.frozen_kernel
     return _packed_linear_kernel(problem) if PACKED_AS_CONVOLUTION in names else PACKED
 
 

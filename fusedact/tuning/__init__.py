@@ -8,6 +8,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from fusedact.backends.vendor.packed import UNPACKED
 from fusedact.ops.base import Problem
 from fusedact.policy import cache, samples
 from fusedact.policy.cache import Winner
@@ -18,6 +19,7 @@ from fusedact.policy.timing import race
 from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.tuning.candidates import UNFUSED, candidates, planned, with_each_backward
 from fusedact.tuning.checks import passing
+from fusedact.tuning.frozen import packed_candidates
 
 SECONDS = 0.1  # for each candidate
 MARGIN = 1.02  # unfused must beat a fused route by more than noise, since the fused one never takes more memory
@@ -77,7 +79,11 @@ def _winner(problem: Problem, experimental: bool) -> Winner:
     best_fused = next((name for name in ranking if name != UNFUSED), UNFUSED)
     if backwards := with_each_backward(problem, best_fused):
         ranking = ranked(backwards)
-    return ranking[0]
+    best = ranking[0]
+    if packed := passing(problem, packed_candidates(problem, best), sample):
+        unpacked = {best._replace(frozen_kernel=UNPACKED): planned(problem, best)}
+        return _ranking(problem, unpacked | packed, sample)[0]
+    return best
 
 
 def _ranking(problem: Problem, runs: Mapping[Winner, Run], sample: Sample) -> list[Winner]:

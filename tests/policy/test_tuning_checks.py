@@ -163,4 +163,4 @@ def test_the_fastest_candidate_loses_if_it_fails_a_check(monkeypatch, spoil, cau
     call = layer(grad=False)
     with pytest.warns(RuntimeWarning, match=f"candidate 'library, suspect' for <linear.*{cause}"):
         fusedact.tune([call])
-    assert cache.lookup(call.problem) == Winner("unfused")
+    assert cache.lookup(call.problem).route == "unfused"

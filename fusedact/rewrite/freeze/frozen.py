@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage, is_grad_enabled
@@ -18,7 +18,6 @@ from fusedact.compat import (
     may_be_transformed,
     onednn_enabled,
 )
-from fusedact.ops.layer import Layer
 from fusedact.policy.frozen import packed_kernel
 from fusedact.policy.options import STATE, Call, log
 from fusedact.rewrite.freeze.plans import FrozenPlan, frozen_problem, fused_plan, packed_plan
@@ -148,7 +147,7 @@ class FrozenStep(LayerStep):
         if plan.run is None:
             return self.call(plan.snapshot.operands(self._variables(operands)) if plan.snapshot else operands)
         if plan.packed and STATE.logs:
-            log(Call(self.op, resolve(self.activation).name, "library", "oneDNN, with a packed weight", None))
+            log(Call(self.op, resolve(self.activation).name, "library", "oneDNN, with a packed weight", plan.problem))
         return plan.run(*[operands[name] for name in plan.names])
 
     def _variables(self, operands: Operands) -> Operands:
@@ -156,7 +155,7 @@ class FrozenStep(LayerStep):
 
     def _plan(self, own: Operands, values: StepValues) -> FrozenPlan:
         """With a snapshot where the layer has something to fold or to pack, and its weights can be watched."""
-        layer, variables = cast(Layer, self.layer), self._variables(own)
+        layer, variables = self.layer, self._variables(own)
         held = [values[at] for at in self.held]
         constants = {name: _as_tensor(value, own["weight"]) for name, value in own.items() if name not in variables}
         snapshot, operands = self._kept_snapshot(held), variables | constants

@@ -58,7 +58,7 @@ def packed_plan(
 ) -> FrozenPlan | None:
     weight, taken = operands["weight"], packed.taken(problem)
     if snapshot.packed is None:
-        snapshot.packed = PackedWeight(weight, operands["bias"], int("transpose" in problem.op.name))
+        snapshot.packed = PackedWeight(problem, weight, operands["bias"])
     if (forward := snapshot.packed.plan(problem, kernel, weight, overwrite=overwrite)) is None:
         return None
     run = _bound(forward.run, taken, operands, variables)

@@ -74,8 +74,8 @@ class Stretch:
         if (schedule := self._schedules.entries.get(key)) is not None:
             if schedule.is_current(slots):
                 return schedule.run(slots)
-            del schedule
-            self._schedules.clear()  # which frees the old snapshots
+            del schedule  # so that the old snapshots are freed before the new ones are made
+            self._schedules.clear()
         if sliced := self._slicing(slots):
             self._schedules.remember(key, _Schedule(sliced), ())
             return sliced(slots)
@@ -166,7 +166,7 @@ def _rule_out_nan(
     A check costs a pass over a tensor. So `bounds` follows how large each slot's values can be, given the weights and
     the checks so far, and one check serves many layers.
     """
-    if plan is None or plan.packed is None or plan.problem is None:
+    if plan is None or plan.packed is None:
         return [], None
     growth, checked, run_finite = plan.packed.growth, [], plan.packed.run_finite
     known = [bounds.get(slot, math.inf) for slot in sources]

@@ -129,3 +129,14 @@ def test_refuses_to_update_batch_norm_statistics():
         with pytest.raises(RuntimeError, match=r"0\.bn1 is in training mode"):
             model(x)
         assert_close(model.eval()(x), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("size", [1, 3])
+@torch.no_grad()
+def test_a_volume_has_eagers_strides_whichever_kernel_eager_takes(batch, size):
+    model = trained(nn.Sequential(nn.Conv3d(4, 8, size), nn.BatchNorm3d(8), nn.ReLU()))
+    fused, plain = twins(model.to(memory_format=torch.channels_last_3d), freeze=True)
+    x = torch.randn(batch, 4, 8, 16, 16).contiguous(memory_format=torch.channels_last_3d)
+    for _ in range(2):
+        assert_close(fused(x), plain(x), check_stride=True, **TOLERANCE)

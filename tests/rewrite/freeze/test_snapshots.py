@@ -17,7 +17,7 @@ from fusedact.dispatch import dispatch
 from fusedact.rewrite.freeze import plans
 from fusedact.rewrite.freeze.snapshot import Snapshot
 from tests.rewrite.compare import TOLERANCE, on_routes, trained, twins
-from tests.rewrite.freeze.models import LINEAR, NEW, assert_repeats, frozen, image, needs_onednn, operators, unit
+from tests.rewrite.freeze.models import LINEAR, NEW, assert_repeats, frozen, image, needs_onednn, operators, trunk, unit
 
 pytestmark = [needs_onednn, on_routes("auto")]  # a frozen layer runs on oneDNN at any size
 
@@ -292,6 +292,16 @@ def test_old_weights_and_their_snapshots_are_freed_without_another_call(kind, re
     old = [StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()]
     replace(model)
     assert all(storage.expired() for storage in old) and snapshots() == before
+
+
+def test_a_deleted_model_is_freed_without_the_collector(no_collector):
+    model = fusedact.fuse(trunk().eval().to(memory_format=torch.channels_last), freeze=True)
+    with torch.no_grad():
+        model(x := image()), model(x)
+    storages = [StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()]
+    alive = snapshots()
+    del model
+    assert all(storage.expired() for storage in storages) and snapshots() == alive - 5
 
 
 @pytest.mark.parametrize("afterwards", [lambda model: torch.save(model, io.BytesIO()), fusedact.unfuse])
