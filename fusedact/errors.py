@@ -1,10 +1,11 @@
-"""The errors for arguments that an op does not take. They are raised before any launch, so nothing has changed."""
+"""The package's own errors."""
 
 
 class ArgumentError(Exception):
     """A fused op does not take these arguments, though PyTorch's own ops might.
 
-    `fuse` answers this error, and no other, by running the model's original code.
+    It is raised before any launch, so nothing has changed. `fuse` answers this error, and no other, by running the
+    model's original code.
     """
 
 
@@ -14,3 +15,7 @@ class ArgumentValueError(ArgumentError, ValueError):
 
 class ArgumentTypeError(ArgumentError, TypeError):
     """A type or a dtype does not fit."""
+
+
+class KernelFailure(RuntimeError):
+    """A kernel of ours could not be compiled, started or trusted. The plan goes on to its next candidate."""

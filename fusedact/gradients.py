@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 import torch
@@ -9,15 +10,19 @@ from torch import Tensor, nn
 
 from fusedact.activations import Activation, ActivationLike, resolve
 from fusedact.dispatch import on_dimension_1
+from fusedact.errors import KernelFailure
 from fusedact.ir import LINEAR, PRODUCT, RESULT, Activate, Add, Epilogue
 from fusedact.ir.backward import EpilogueBackward, Named, summed, walk_back
-from fusedact.ir.layout import Layout
+from fusedact.ir.layout import Layout, layout_of
 from fusedact.ir.sequence import Values
-from fusedact.ops.base import Backward, broadcasts, check_slope
+from fusedact.ops.base import Backward, Problem, broadcasts, check_slope
+from fusedact.ops.pointwise import BIAS_ACTIVATION
+from fusedact.policy import trials
+from fusedact.policy.checking import Postponed, forced_route, give_way
 from fusedact.policy.options import STATE
-from fusedact.policy.plan import tolerate
 from fusedact.policy.routing import route_pass
-from fusedact.triton_kernels.common.launch import KernelFailure
+from fusedact.policy.shrinking import resized
+from fusedact.policy.trials import Trial
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
 
 _EPILOGUE = Epilogue(Add("bias"), Activate("prelu_weight"))
@@ -121,18 +126,53 @@ def _in_pytorch(activation: Activation, name: str, target: Layout, dy: Tensor, s
 
 def _in_triton(activation: Activation, name: str, target: Layout, dy: Tensor, saved: Named) -> Tensor | None:
     """The same from a kernel, or None if Triton fails and need not have run."""
-    try:
-        return _backward(activation, name, target, tuple(saved), STATE.epoch)(saved, {RESULT: dy})[name]
-    except KernelFailure as failure:
-        tolerate(failure, forced=STATE.route == "triton" or dy.is_cpu)
-        return None
+    passes = _passes(activation, name, target, tuple(saved), STATE.route, STATE.epoch)
+    while passes:
+        try:
+            return passes[0](saved, {RESULT: dy})[name]
+        except KernelFailure as failure:
+            op = "get_fused_dy_activation" if name == PRODUCT else "get_fused_bias_gradient"
+            forced = STATE.route if STATE.route != "auto" else forced_route("triton", dy.device, is_forced=False)
+            cause = give_way(failure, op, activation, _trials(activation, name, target, dy, saved), forced)
+            if isinstance(cause, Postponed):
+                break
+            if cause:
+                passes.clear()
+    return None
 
 
 @lru_cache(1024)
-def _backward(activation: Activation, name: str, target: Layout, saved: tuple[str, ...], epoch: int) -> Backward:
-    return EpilogueBackward(_EPILOGUE.select(activation, [name, *saved]), {name: target}, reads=saved).rendered(
-        plan_pointwise
-    )
+def _passes(
+    activation: Activation, name: str, target: Layout, saved: tuple[str, ...], *state: object
+) -> list[Backward]:
+    """The one pass, until it fails."""
+    return [_plan(activation, name, target, saved)]
+
+
+def _plan(activation: Activation, name: str, target: Layout, saved: tuple[str, ...]) -> Backward:
+    backward = EpilogueBackward(_EPILOGUE.select(activation, [name, *saved]), {name: target}, reads=saved)
+    return backward.rendered(plan_pointwise)
+
+
+def _trials(activation: Activation, name: str, target: Layout, dy: Tensor, saved: Named) -> Iterator[Trial]:
+    """The pass is the backward of `bias_activation`, which calls the pre-activation its input."""
+
+    def renamed(name: str) -> str:
+        return "input" if name == PRODUCT else name
+
+    def plan(problem: Problem) -> Backward:
+        gradient = resized(target, problem.operands[renamed(name)].shape)
+        backward = _plan(activation, name, gradient, tuple(saved))
+        return lambda read, grads: {renamed(name): backward({key: read[renamed(key)] for key in saved}, grads)[name]}
+
+    # The input repeats its values wherever the caller's `y` or `preactivation` does.
+    point = saved.get(PRODUCT, saved.get(RESULT, dy))
+    slope = layout_of(saved.get("prelu_weight"))
+    bias = target if name == "bias" else None
+    layouts = BIAS_ACTIVATION.arrange(input=Layout.shaped_like(point).to(dy.dtype), bias=bias, prelu_weight=slope)
+    needs_grad = [key == renamed(name) for key in BIAS_ACTIVATION.operands]
+    problem = BIAS_ACTIVATION.problem(activation, layouts, needs_grad, dy.device, False)
+    yield from trials.of_backward(problem, plan, {renamed(key): each for key, each in saved.items()}, {RESULT: dy})
 
 
 def _check_tensors(**tensors: Tensor) -> None:

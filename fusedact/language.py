@@ -32,7 +32,7 @@ except Exception as error:  # a Triton that is broken, or newer than this packag
     UNUSABLE = NOT_INSTALLED if absent else f"The installed Triton cannot be used: {type(error).__name__}: {error}"
     TRITON_VERSION = driver = libdevice = None
     tl = SimpleNamespace(constexpr=lambda value: value)
-    jit = lambda function: function  # noqa: E731
+    jit = lambda function=None, **options: function or jit  # noqa: E731
 
 
 def optional(module: str, name: str) -> Any:

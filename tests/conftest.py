@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fusedact
+from fusedact import trust
 from fusedact.policy.device import describe, stand_in
 from fusedact.policy.options import STATE
 from fusedact.triton_kernels.common.launch import Launch
@@ -28,6 +29,8 @@ def _isolated(monkeypatch, tmp_path):
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     # A cached plan keeps the thresholds that an earlier test patched. On a GPU, its launches also bypass Triton's JIT.
     STATE.epoch += 1
+    with trust.required_on():  # the tests compare the kernels themselves, and count their launches
+        yield
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from fusedact import trust
 from fusedact.bench.case import Case
 from fusedact.bench.harness import steps
 from fusedact.policy.cache import Winner, imposing
@@ -36,7 +37,8 @@ def launched_kernels() -> Iterator[Counter[str]]:
 
     def call_and_note(launch: Launch, *arguments: Any) -> None:
         call(launch, *arguments)
-        counts[launch.kernel.__name__] += 1
+        if not trust.is_in_trial():
+            counts[launch.kernel.__name__] += 1
 
     with mock.patch.object(Launch, "__call__", call_and_note):
         yield counts

@@ -27,6 +27,24 @@ class Difference(NamedTuple):
         return _share(self.norm, self.expected_norm)
 
 
+class Bound(NamedTuple):
+    """On the errors of a tensor. `a | b` covers both."""
+
+    element: float = 0.0
+    norm: float = 0.0
+
+    def __or__(self, other: Bound) -> Bound:
+        return Bound(max(self.element, other.element), max(self.norm, other.norm))
+
+    def excess(self, allowed: Bound) -> str | None:
+        """In words, if it is beyond what is allowed."""
+        if self.element > allowed.element:
+            return f"is off by {self.element:.2g}, and {allowed.element:.2g} is allowed"
+        if self.norm > allowed.norm:
+            return f"is off by {self.norm:.2g} in norm, and {allowed.norm:.2g} is allowed"
+        return None
+
+
 def difference(got: Tensor, expected: Tensor, *, ignore: Tensor | None = None, rtol: float = 0.0) -> Difference:
     """NaN equals NaN and an infinity equals itself. Both are infinitely far from anything else, as is another shape.
 
@@ -36,8 +54,8 @@ def difference(got: Tensor, expected: Tensor, *, ignore: Tensor | None = None, r
         return Difference(math.inf, math.inf, 0.0, 0.0)
     if not expected.numel():
         return Difference(0.0, 0.0, 0.0, 0.0)
-    # A GPU's results may fill half its memory, and float32 holds the difference of two values in 16 bits.
-    narrow = expected.is_cuda and expected.is_floating_point() and expected.itemsize < 4
+    # A GPU's results may fill half its memory, and float32 is enough to measure the error of one in 16 bits.
+    narrow = not expected.is_cpu and got.is_floating_point() and got.itemsize < 4
     wide = torch.promote_types(expected.dtype, torch.float32 if narrow else torch.float64)
     got, expected = got.detach().to(expected.device, wide), expected.detach().to(wide)
 

@@ -69,7 +69,7 @@ def tune(calls: Iterable[Call], *, experimental: bool = False) -> None:
 
 
 def _winner(problem: Problem, experimental: bool) -> Winner:
-    sample = samples.draw(problem, samples.in_domain(problem, samples.normal))
+    sample = samples.draw(problem, samples.in_domain(problem, samples.NORMAL))
 
     def ranked(names: Iterable[Winner]) -> list[Winner]:
         fused = passing(problem, {name: planned(problem, name) for name in names}, sample)

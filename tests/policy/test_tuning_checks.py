@@ -35,7 +35,7 @@ def recorded(call):
 def faults(problem, runs):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        sample = samples.draw(problem, samples.in_domain(problem, samples.normal))
+        sample = samples.draw(problem, samples.in_domain(problem, samples.NORMAL))
         passed = checks.passing(problem, runs, sample)
     messages = [str(warning.message) for warning in caught if "tune left out" in str(warning.message)]
     assert len(passed) + len(messages) == len(runs)

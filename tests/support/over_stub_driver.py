@@ -22,11 +22,12 @@ import fusedact
 from benchmarks.stub_driver import H100, StubDriver
 from fusedact.bench.case import convolution, linear
 from fusedact.cli.check import cases
+from fusedact.errors import KernelFailure
 from fusedact.policy.device import stand_in
 from fusedact.triton_kernels.common import direct
 from fusedact.triton_kernels.common import launch as launch_module
 from fusedact.triton_kernels.common.descriptors import Geometry
-from fusedact.triton_kernels.common.launch import KernelFailure, Launch
+from fusedact.triton_kernels.common.launch import Launch
 from fusedact.triton_kernels.matmul.pingpong import async_load, async_store
 
 pytestmark = pytest.mark.filterwarnings("error:fusedact")  # a fallback would hide a broken direct call

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import fusedact
-from fusedact.triton_kernels.common.launch import KernelFailure, Launch
+from fusedact.errors import KernelFailure
+from fusedact.triton_kernels.common.launch import Launch
 from tests.support import harness
 
 pytest.importorskip("triton")

@@ -47,6 +47,17 @@ def kernel(problem: Problem, gpu: Gpu, choice: Choice = RULES) -> Kernel | None:
     return layers.kernel(problem.op, problem, gpu, choice) if isinstance(problem.op, Layer) else None
 
 
+def settled(problem: Problem, gpu: Gpu, name: Winner) -> Choice:
+    """The kernel and the tile that a candidate's name comes to, with what it leaves to the tile rules filled in."""
+    choice = Choice(name.kernel, name.block)
+    planned = kernel(problem, gpu, choice)
+    if planned is None or not planned.tilings:
+        return choice
+    tiling, *_ = planned.tilings
+    tile = tiling.m, tiling.n
+    return Choice(tiling.kernel, tile if tile in KERNELS[tiling.kernel] else None)
+
+
 def _choices(problem: Problem, gpu: Gpu) -> Iterator[Choice]:
     default = kernel(problem, gpu)
     if default is None:

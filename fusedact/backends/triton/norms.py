@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedact.backends.candidate import Forward
+from fusedact.errors import KernelFailure
 from fusedact.ir import PRODUCT, RESULT, Values
 from fusedact.ir.backward import MAX_LAYOUTS, GradientGraph, Named, walk_back
 from fusedact.ir.graph import Apply, EpilogueGraph, Load, Primitive, Product, Store, Sum, Value
@@ -16,7 +17,6 @@ from fusedact.ir.layout import Layout
 from fusedact.ir.sequence import forward_graph
 from fusedact.ops.base import Argument, Backward, Problem, fitted, picker
 from fusedact.ops.norm_base import AFFINE, MEAN, RSTD, RUNNING, Norm, input_gradient, normalize, reaches_norm, tail
-from fusedact.triton_kernels.common.launch import KernelFailure
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
 from fusedact.triton_kernels.norm.statistics import plan_pooling, plan_statistics
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,19 @@ from torch import Tensor
 
 from fusedact import compat
 from fusedact.dispatch import signature
+from fusedact.errors import KernelFailure
+from fusedact.ir import LINEAR
+from fusedact.ir.layout import layout_of
 from fusedact.ops.base import FUSED_DTYPES
+from fusedact.policy.checking import Postponed, give_way
+from fusedact.policy.comparison import difference
 from fusedact.policy.device import STAND_INS, describe
 from fusedact.policy.options import STATE
-from fusedact.policy.plan import tolerate
-from fusedact.triton_kernels.common.launch import Gpu, KernelFailure, Launch
-from fusedact.triton_kernels.norm.fold import plan_fold
+from fusedact.policy.samples import laid_out
+from fusedact.policy.shrinking import resized
+from fusedact.policy.trials import TOLERANCE, Trial
+from fusedact.triton_kernels.common.launch import Gpu, Launch
+from fusedact.triton_kernels.norm.fold import BLOCK, plan_fold
 
 
 class Statistics(NamedTuple):
@@ -46,19 +54,46 @@ def fold(bias: Any, mean: Tensor, variance: Tensor, gain: Any, offset: Any, eps:
     on_a_card = STAND_INS or (mean.is_cuda and all(tensor is None or tensor.is_cuda for tensor in tensors))
     if on_a_card and not compat.dispatch_mode_count() and (key := signature(tensors)):
         launches = _launches(eps, torch.is_grad_enabled(), STATE.route, STATE.epoch, *key)
-        if launches:
+        while launches:
             scale, shift = torch.empty_like(mean, dtype=torch.float32), torch.empty_like(mean, dtype=torch.float32)
             try:
                 launches[0](mean.device, *tensors, scale, shift)
                 return scale, shift
             except KernelFailure as failure:
-                tolerate(failure, forced=STATE.route == "triton")
-                launches.clear()
+                forced = None if STATE.route == "auto" else STATE.route
+                cause = give_way(failure, "batch_norm", LINEAR, _trials(tensors, mean), forced)
+                if isinstance(cause, Postponed):
+                    break
+                if cause:
+                    launches.clear()
+    return _fold_in_pytorch(tensors, eps)
+
+
+def _fold_in_pytorch(tensors: Sequence[Any], eps: float) -> tuple[Tensor, Tensor]:
+    bias, mean, variance, gain, offset = tensors
     if variance.element_size() < 4:
         mean, variance = mean.float(), variance.float()
     scale = (variance + eps).rsqrt() if gain is None else gain / (variance + eps).sqrt()
     mean = mean if bias is None else mean - bias
     return scale, -mean * scale if offset is None else torch.addcmul(offset, mean, scale, value=-1)
+
+
+def _trials(tensors: Sequence[Tensor | None], mean: Tensor) -> Iterator[Trial]:
+    """On vectors like these, with two more blocks of channels if the same kernel takes that many."""
+
+    def fault(channels: int, eps: float = 0.25) -> str | None:
+        generator = torch.Generator(mean.device).manual_seed(0)
+        noise = torch.rand(len(tensors), channels, dtype=torch.float32, device=mean.device, generator=generator) + 0.5
+        layouts = [layout and resized(layout, (channels,)) for layout in map(layout_of, tensors)]
+        vectors = [laid_out(values, layout) if layout else None for values, layout in zip(noise, layouts)]
+        got = torch.empty_like(noise[0]), torch.empty_like(noise[0])
+        plan_fold(channels, eps)(mean.device, *vectors, *got)
+        expected = _fold_in_pytorch([None if vector is None else vector.double() for vector in vectors], eps)
+        error = max(difference(*pair).element for pair in zip(got, expected))
+        return f"the scale or the bias is off by {error:.2g}" if error > TOLERANCE[torch.float32] else None
+
+    for channels in (len(mean) + 2 * BLOCK, len(mean)):
+        yield Trial(partial(fault, channels), partial(fault, channels))
 
 
 @lru_cache(1024)

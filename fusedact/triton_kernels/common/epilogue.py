@@ -22,6 +22,7 @@ class Instruction(NamedTuple):
     function: JitFunction
     sources: tuple[tl.constexpr, ...]  # the numbers of earlier values
     params: tuple[float, ...]  # known only at run time, so that a new slope or bound needs no compilation
+    owner: tuple[tl.constexpr, ...] = ()  # tells apart users' activations that share a function, so each is checked
 
 
 class Reduction(NamedTuple):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from fusedact import trust
 from fusedact.compat import current_cuda_device
+from fusedact.errors import KernelFailure
 from fusedact.language import MISSING, OutOfResources, TensorDescriptor, driver, tl
 from fusedact.triton_kernels.common.descriptors import Geometry, enter_context
 from fusedact.triton_kernels.common.direct import can_call_directly, direct_call
@@ -34,15 +36,11 @@ class Gpu(NamedTuple):
         return self.vendor == "nvidia" and self.capability >= 90 and TensorDescriptor is not None
 
 
-class KernelFailure(RuntimeError):
-    """Triton could not compile or start a kernel."""
-
-
 class Launch:
     """`launch(device, *tensors)` runs `kernel[grid](*tensors, *arguments, **constants)`.
 
-    The first call goes through Triton's JIT. Later ones call the compiled kernel directly, which is sound because a
-    plan is only ever run on tensors of the layouts that it was made for.
+    The first call asks whether the kernel is trusted, and goes through Triton's JIT. Later ones call the compiled
+    kernel directly, which is sound because a plan is only ever run on tensors of the layouts that it was made for.
 
     `descriptors` names the kernel's parameters that are TMA descriptors. The caller passes a plain tensor for each, or
     None on every call. They cannot be inside tuples, which Triton 3.6 does not search for descriptors.
@@ -74,28 +72,49 @@ class Launch:
         if repeat is not None:
             repeat(tensors)
             return
-        compiled = self._through_jit(device, tensors)
+        compiled = self._through_jit(device, tensors, needs_trust=trust.is_required(device))
         if MISSING:
             _warn_of_slower_path(MISSING[0])
-        if compiled is not None and compiled is not INTERPRETED:
+        if compiled is not None and compiled is not INTERPRETED and not trust.is_in_trial():
             self._repeats[card] = self._fastest_repeat(compiled, device, tensors)
 
-    def _through_jit(self, device: torch.device, tensors: Sequence[Any]) -> Any:
+    def _through_jit(self, device: torch.device, tensors: Sequence[Any], needs_trust: bool = False) -> Any:
         """Launch, and return the compiled kernel."""
         try:
             allow_compile_hooks(self.kernel)
-            compiled = self.kernel[self.grid](*self._described(device, tensors), *self.arguments, **self.options)
+            arguments = *self._described(device, tensors), *self.arguments
+            source, compile = partial(self._source, arguments), partial(self._compile, arguments)
+            if needs_trust and not trust.admit(self.kernel.__name__, device, source, compile):
+                return None
+            compiled = self.kernel[self.grid](*arguments, **self.options)
             if compiled is None and compilation_can_be_vetoed():
                 raise RuntimeError("triton.knobs.runtime.jit_cache_hook did not let it compile")
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, trust.UncheckedKernel):
             raise
         except Exception as error:  # a missing C compiler, a full disk and a failed pass each have their own type
             too_large = OutOfResources is not None and isinstance(error, OutOfResources)
             if too_large and self.options.get("num_stages", 1) > 2:
                 self.options["num_stages"] -= 1  # the tile rules only estimate an epilogue's shared memory
-                return self._through_jit(device, tensors)
+                return self._through_jit(device, tensors, needs_trust)
             raise KernelFailure(f"Triton could not run {self.kernel.__name__}: {_root_cause(error)}") from error
         return compiled
+
+    def _compile(self, arguments: Sequence[Any]) -> str | None:
+        """The compiled kernel's hash. It is also loaded, which shows whether it fits the card."""
+        compiled = self.kernel.run(*arguments, grid=self.grid, warmup=True, **self.options)
+        if compiled is None or compiled is INTERPRETED:
+            return None
+        compiled[self.grid]
+        return compiled.hash
+
+    def _source(self, arguments: Sequence[Any]) -> Hashable:
+        """The kernel, with the types, constants and divisibilities on which Triton would specialise it."""
+        try:
+            *_, bind = self.kernel.device_caches[driver.active.get_current_device()]
+            _, specialization, _ = bind(*arguments)
+        except Exception:  # these names are private. Without them, a check compiles kernels that it does not need
+            specialization = None
+        return self.kernel.__name__, repr(specialization)
 
     def _fastest_repeat(self, compiled: Any, device: torch.device, tensors: Sequence[Any]) -> Repeat:
         """Triton's C launcher, or else `compiled[grid]`, or else the JIT. Each needs less of Triton than the last."""

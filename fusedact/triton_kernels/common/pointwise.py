@@ -35,7 +35,8 @@ class Terms(NamedTuple):
     stride: int
 
 
-@jit
+# A version for multiples of 16 steps would be no faster, and only a huge problem could check it.
+@jit(do_not_specialize_on_alignment=["steps"])
 def pointwise_kernel(
     inputs: tl.tuple,
     outputs: tl.tuple,

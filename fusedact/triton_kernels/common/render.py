@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -61,8 +62,15 @@ def numbers(graph: EpilogueGraph, values: Iterable[Value]) -> tuple[tl.constexpr
 
 def instructions(graph: EpilogueGraph) -> tuple[Instruction, ...]:
     return tuple(
-        Instruction(_function(graph, value), numbers(graph, value.sources), value.params) for value in graph.applied
+        Instruction(_function(graph, value), numbers(graph, value.sources), value.params, _owner(value))
+        for value in graph.applied
     )
+
+
+def _owner(value: Apply) -> tuple[tl.constexpr, ...]:
+    if isinstance(value.function, Primitive) or not value.function.definition.digest:
+        return ()
+    return (tl.constexpr(zlib.crc32(value.function.definition.name.encode())),)
 
 
 def _function(graph: EpilogueGraph, value: Apply) -> JitFunction:

@@ -46,7 +46,7 @@ def plan_sum(
     )
 
 
-@jit
+@jit(do_not_specialize_on_alignment=["M"])
 def total_kernel(
     partials_ptr: tl.tensor,
     total_ptr: tl.tensor,

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedact.errors import KernelFailure
 from fusedact.ir.graph import EpilogueGraph
 from fusedact.ir.layout import Layout
 from fusedact.triton_kernels.common.binding import Binding, Kernel, Tensors
-from fusedact.triton_kernels.common.launch import Gpu, KernelFailure, Launch, cdiv
+from fusedact.triton_kernels.common.launch import Gpu, Launch, cdiv
 from fusedact.triton_kernels.common.pointwise import plan_pointwise
 from fusedact.triton_kernels.common.render import footprint, offset_type
 from fusedact.triton_kernels.common.tile import view_of
@@ -21,6 +22,7 @@ from fusedact.triton_kernels.common.tiling import RULES, Choice, MatmulShape, Ti
 from fusedact.triton_kernels.matmul.matrices import Matrices, Sizes
 from fusedact.triton_kernels.matmul.tiled import matmul_pointer
 from fusedact.triton_kernels.matmul.tma_plan import MOST_OUTPUTS, can_stream, plan_pingpong, plan_shallow, plan_tma
+from fusedact.trust import UncheckedKernel
 
 
 def plan_matmul(
@@ -97,7 +99,7 @@ class _FirstThatRuns:
         self._kernel, self.name, self.tilings = kernel, kernel.name, kernel.tilings
 
     def _give_up(self, failure: KernelFailure) -> None:
-        if self._plan_other is None:
+        if self._plan_other is None or isinstance(failure, UncheckedKernel):
             raise failure
         self._take(self._plan_other())
         self._plan_other = None

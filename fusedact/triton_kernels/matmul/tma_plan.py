@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from fusedact.errors import KernelFailure
 from fusedact.ir.graph import EpilogueGraph
 from fusedact.language import JitFunction
 from fusedact.triton_kernels.common.binding import Binding, Tensors
 from fusedact.triton_kernels.common.descriptors import Geometry
-from fusedact.triton_kernels.common.launch import Gpu, KernelFailure, Launch, cdiv
+from fusedact.triton_kernels.common.launch import Gpu, Launch, cdiv
 from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.tiling import Tiling
 from fusedact.triton_kernels.matmul.matrices import Matrices, Sizes, full_operands

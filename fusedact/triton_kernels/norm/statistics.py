@@ -44,7 +44,7 @@ def _merged(count: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
     return total, rough + correction, squares
 
 
-@jit
+@jit(do_not_specialize_on_alignment=["steps"])
 def moments_kernel(
     x_ptr: tl.tensor,
     moments_ptr: tl.tensor,

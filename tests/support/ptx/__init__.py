@@ -5,7 +5,7 @@ with executed_for("sm_90") as launches:
 """
 
 from tests.support.ptx.build import obstacle
-from tests.support.ptx.context import Executed, executed_for
+from tests.support.ptx.context import Executed, checked, enter_thread, executed_for
 from tests.support.ptx.kernel import Fault
 
-__all__ = ["Executed", "Fault", "executed_for", "obstacle"]
+__all__ = ["Executed", "Fault", "checked", "enter_thread", "executed_for", "obstacle"]

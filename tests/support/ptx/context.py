@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.stub_driver import StubDriver
+from fusedact import trust
 from fusedact.ir.layout import Layout
 from fusedact.language import driver
+from fusedact.policy import checking
 from fusedact.policy.device import stand_in
 from fusedact.testing import _CARDS
 from fusedact.triton_kernels.common.launch import Launch
@@ -114,3 +116,20 @@ def executed_for(
         stack.enter_context(mock.patch.object(Layout, "empty", _poisoned))
         stack.enter_context(stand_in("cpu", card._replace(multiprocessors=multiprocessors or card.multiprocessors)))
         yield executed
+
+
+def enter_thread() -> None:
+    """Make sm_90 a new thread's device, as `torch.cuda.set_device` would."""
+    _stub().set_device(TARGETS.index("sm_90"))
+
+
+@contextmanager
+def checked() -> Iterator[None]:
+    """Inside `executed_for("sm_90")`: check each kernel at first use, as a new process on a GPU does."""
+
+    def on_the_card(*arguments: Any, trial: Callable[..., Any] = checking._first_trial_with) -> Any:
+        enter_thread()
+        return trial(*arguments)
+
+    with trust.required_on("cpu"), mock.patch.object(checking, "_first_trial_with", on_the_card):
+        yield
