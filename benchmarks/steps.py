@@ -68,7 +68,7 @@ def _execute(case: kernel_cases.KernelCase, target: str) -> Result:
 
     if reason := obstacle():
         return Result(SKIPPED, reason)
-    failure, launched = executed.verdict(case, target)
+    failure, launched, _ = executed.verdict(case, target)
     if failure:
         return Result(MISMATCH, failure)
     return Result(facts={"kernels": {name: kernel_digests()[name] for name in launched}})

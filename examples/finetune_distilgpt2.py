@@ -153,7 +153,7 @@ def check_kernels(result: Pass, batch: Tensor) -> list[str]:
 
 
 def train(eager: Trainer, fused: Trainer, batches: Tensor, steps: int) -> list[str]:
-    """Train both models on the same batches, print their losses and their gradients' errors, and return what is wrong."""
+    """Train both models on the same batches, print their losses and gradients' errors, and return what is wrong."""
     failures, differences = [], []
     for step in range(1, steps + 1):
         batch = batches[(step - 1) % len(batches)]

@@ -61,4 +61,5 @@ REMAINDERS = {
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_loads_stay_aligned_after_a_remainder_of_a_remainder(kernel, call):
     """Without `tile.remainder`, each of these is a fault on Triton 3.6."""
-    assert sweep.verdict(Problem(*call(), training=False), "sm_90") == (None, [kernel])
+    verdict = sweep.verdict(Problem(*call(), training=False), "sm_90")
+    assert (verdict.failure, verdict.kernels) == (None, [kernel])

@@ -9,12 +9,17 @@ from benchmarks.kernel_cases import KernelCase
 from fusedact.bench.accuracy import on_the_triton_route
 from fusedact.bench.harness import steps
 from fusedact.policy.comparison import difference
-from tests.support.ptx import Fault, executed_for
+from tests.support.ptx import Executed, Fault, executed_for
 
 
 class Verdict(NamedTuple):
     failure: str | None
     kernels: list[str]  # those that ran
+    digests: list[int]  # one for each of their compiled forms
+
+    @staticmethod
+    def of(failure: str | None, launches: list[Executed]) -> "Verdict":
+        return Verdict(failure, sorted({each.name for each in launches}), sorted({each.digest for each in launches}))
 
 
 def applies(case: KernelCase, target: str) -> bool:
@@ -34,10 +39,9 @@ def verdict(case: KernelCase, target: str) -> Verdict:
             failure = _difference(step(), step(), expected, torch.finfo(case.dtype).eps / 2)
         except Fault as fault:
             failure = str(fault)
-    kernels = sorted({launch.name for launch in launches})
-    if failure is None and (missing := set(case.kernels) - set(kernels)):
+    if failure is None and (missing := set(case.kernels) - {launch.name for launch in launches}):
         failure = f"it did not launch {', '.join(sorted(missing))}"
-    return Verdict(failure, kernels)
+    return Verdict.of(failure, launches)
 
 
 def _difference(first: list, second: list, expected: list, rounding: float) -> str | None:

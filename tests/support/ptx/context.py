@@ -3,6 +3,7 @@
 import math
 import random
 import subprocess
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache
@@ -29,7 +30,7 @@ class Executed(NamedTuple):
     """One launch that ran."""
 
     name: str
-    direct: bool  # it did not go through Triton's JIT
+    digest: int  # of its PTX
 
 
 _load = lru_cache(64)(Kernel)
@@ -94,13 +95,13 @@ def executed_for(
             try:
                 with stub.watch() as launches:
                     result = function(*args, **kwargs)
-                direct = not isinstance(entered[-1], JITFunction)
             finally:
                 entered.clear()
             tensors = list(tensors_in((*args, *kwargs.values())))
             for seen in launches:
-                _load(seen.name, edit(stub.ptx(seen.function))).run(seen, tensors, rng.getrandbits(64))
-                executed.append(Executed(seen.name, direct))
+                ptx = edit(stub.ptx(seen.function))
+                _load(seen.name, ptx).run(seen, tensors, rng.getrandbits(64))
+                executed.append(Executed(seen.name, zlib.crc32(ptx.encode())))
             return result
 
         return launch_and_run

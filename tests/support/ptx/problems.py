@@ -1,7 +1,7 @@
-"""Random calls of every op. Each seed gives one.
+"""Random calls of every op. A seed gives REPEATS of them, which differ only in values and sizes.
 
 The seeds take the families in turn. One round of them has any sizes, the next has round sizes, and the third has round
-sizes and cropped operands.
+sizes and cropped operands. Compiling is most of the cost, so the sizes differ in ways that mostly reuse the kernels.
 """
 
 import math
@@ -18,16 +18,21 @@ from tests.support.harness import random_epilogue, strided
 
 Arguments = dict[str, Any]
 SMOOTH = ["gelu", "gelu", "gelu_tanh", "gelu_tanh", "silu", "silu", "quick_gelu", "mish", "tanh", "sigmoid", "softplus"]
+REPEATS = 12
 HALVES = [torch.bfloat16, torch.float16]
 
 
 class Random(random.Random):
     """With `rounds`, most sizes are multiples of 16. Triton specialises on those, and then widens its loads."""
 
-    def __init__(self, seed: int) -> None:
+    def __new__(cls, *_: int) -> "Random":  # Python 3.10's takes only a seed
+        return super().__new__(cls)
+
+    def __init__(self, seed: int, repeat: int) -> None:
         super().__init__(seed)
         lap = seed // len(FAMILIES) % 3
         self.rounds, self.crops = lap >= 1, lap == 2
+        self.more_rows, self.more_samples, self.more_pixels = 16 * repeat, repeat % 4, 16 * (repeat // 4)
 
     def size(self, size: int) -> int:
         return -(-size // 16) * 16 if self.rounds and self.random() < 0.85 else size
@@ -94,7 +99,7 @@ def aligned_linear(rng: Random, dtype: torch.dtype, kernel: str) -> Problem:
         8 * rng.randint(4, 50),
         8 * rng.randint(1, 32 if kernel == "shallow" else 60),
     )
-    M, N, K = map(rng.size, (M, N, K))
+    M, N, K = map(rng.size, (M + rng.more_rows, N, K))
     dtype = dtype if dtype in HALVES else rng.choice(HALVES)
     arguments = {"input": _matrix(rng, (M, K), dtype), "weight": _matrix(rng, (N, K), dtype, K**-0.5)}
     return Problem("linear", arguments | _epilogue(rng, (M, N), dtype), _tile(rng, kernel))
@@ -103,7 +108,7 @@ def aligned_linear(rng: Random, dtype: torch.dtype, kernel: str) -> Problem:
 def matmul(rng: Random, dtype: torch.dtype) -> Problem:
     aligned = rng.random() < 0.5
     M, N, K = (8 * rng.randint(1, 30) if aligned else rng.choice([1, 2, 7, 16, 33, 48, 70, 130, 257]) for _ in range(3))
-    M, N, K = map(rng.size, (M, N, rng.choice([K, K, K, 1032])))
+    M, N, K = map(rng.size, (M + rng.more_rows, N, rng.choice([K, K, K, 1032])))
     batch = rng.choice([(), (), (3,), (2, 2)])
     a, b = ([rng.choice([1, size, size]) for size in batch] for _ in range(2))
     arguments = {
@@ -119,7 +124,7 @@ def block(rng: Random, dtype: torch.dtype, two_layers: bool = False) -> Problem:
     dtype = rng.choice(HALVES) if two_layers else dtype
     rows = rng.choice([1, 40, 264, 300, 650])
     inner, hidden, outer = (8 * rng.randint(1, top) - (0 if aligned else rng.randint(0, 7)) for top in (24, 40, 24))
-    rows, inner, hidden, outer = map(rng.size, (rows, inner, hidden, outer))
+    rows, inner, hidden, outer = map(rng.size, (rows + rng.more_rows, inner, hidden, outer))
     firsts = [("gate_weight", "gate_bias"), ("up_weight", "up_bias")] if gated else [("weight1", "bias1")]
     layers = [(*names, hidden, inner) for names in firsts]
     layers.append((*(("down_weight", "down_bias") if gated else ("weight2", "bias2")), outer, hidden))
@@ -149,13 +154,14 @@ def convolution(rng: Random, dtype: torch.dtype, kind: str) -> Problem:
     padding = tuple((rng.choice([0, tap // 2, tap - 1]), rng.choice([0, tap // 2, tap // 2])) for tap in taps)
     sizes = [(tap - 1) * step + rng.randint(1, 17 if axes == 2 else 300) for tap, step in zip(taps, dilation)]
     sizes = [-(-size // 8) * 8 for size in sizes] if rng.random() < 0.3 else sizes
+    sizes[0] += rng.more_pixels
     if rng.rounds:  # the stride alone changes the size
         sizes = [rng.size(size) * step for size, step in zip(sizes, stride)]
         padding = tuple(((tap - 1) * step // 2, -((1 - tap) * step // 2)) for tap, step in zip(taps, dilation))
         groups, inner, outer = (
             (groups, rng.size(inner), rng.size(outer)) if kind == "dense" else (rng.size(groups), inner, outer)
         )
-    batch = rng.randint(1, 3)
+    batch = rng.randint(1, 3) + rng.more_samples
     result = [(n + sum(p) - (t - 1) * d - 1) // s + 1 for n, p, t, d, s in zip(sizes, padding, taps, dilation, stride)]
     arguments = {
         "input": _formatted(rng, _noise([batch, groups * inner, *sizes], dtype), last),
@@ -172,7 +178,7 @@ def norm(rng: Random, dtype: torch.dtype) -> Problem:
     groups, last = rng.choice([1, 3, 4, 16]), rng.random() < 0.5
     channels = groups * rng.choice([1, 2, 5, 8])
     shape = (rng.randint(2, 5), channels, *rng.choice([(50,), (7, 7), (12, 16), (3, 4, 5), (33, 31)]))
-    shape = (*shape[:-1], rng.size(shape[-1]))
+    shape = (shape[0] + rng.more_samples, *shape[1:-1], rng.size(shape[-1] + rng.more_pixels))
     arguments = {
         key: value for key, value in _epilogue(rng, shape, dtype, 1, last).items() if key not in ("scale", "bias")
     }
@@ -187,6 +193,7 @@ def norm(rng: Random, dtype: torch.dtype) -> Problem:
 
 def pointwise(rng: Random, dtype: torch.dtype) -> Problem:
     shape = [rng.size(rng.choice([1, 3, 8, 16, 37, 48, 130])) for _ in range(rng.choice([2, 2, 3]))]
+    shape[0] += rng.more_rows
     x = _matrix(rng, shape, dtype, 1.0, rng.random() < 0.3)
     if rng.random() < 0.5:
         return Problem(
@@ -226,9 +233,9 @@ def family_of(seed: int) -> str:
     return list(FAMILIES)[seed % len(FAMILIES)]
 
 
-def problem_of(seed: int) -> Problem:
-    rng = Random(seed)
-    torch.manual_seed(seed)
+def problem_of(seed: int, repeat: int = 0) -> Problem:
+    rng = Random(seed, repeat)
+    torch.manual_seed(seed + repeat)
     problem = FAMILIES[family_of(seed)](rng, rng.choice([*HALVES, *HALVES, torch.float32]))
     problem.training &= rng.random() < 0.7
     problem.frozen = [*problem.frozen, *(name for name in problem.arguments if rng.random() < 0.15)]

@@ -4,6 +4,7 @@ It prints a line of JSON for each call, whose "failure" is null if it passed, an
 """
 
 import argparse
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from tests.support.harness import exact_noise, reference, relocate
 from tests.support.ptx import Fault, executed_for
 from tests.support.ptx.cases import Verdict
 from tests.support.ptx.context import TARGETS
-from tests.support.ptx.problems import Problem, family_of, problem_of
+from tests.support.ptx.problems import REPEATS, Problem, family_of, problem_of
 
 Results = dict[str, Tensor]
 
@@ -88,7 +89,7 @@ def verdict(problem: Problem, target: str, seed: int = 0) -> Verdict:
             failure = check(problem)
         except (Fault, Exception) as error:
             failure = f"{type(error).__name__}: {error}"
-    return Verdict(failure or (None if launches else "no kernel ran"), sorted({launch.name for launch in launches}))
+    return Verdict.of(failure or (None if launches else "no kernel ran"), launches)
 
 
 def main() -> int:
@@ -96,13 +97,15 @@ def main() -> int:
     parser.add_argument("target", choices=TARGETS)
     parser.add_argument("start", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="one past the last seed")
-    arguments, failed = parser.parse_args(), False
-    for seed in range(arguments.start, arguments.stop):
-        result = verdict(problem_of(seed), arguments.target, seed)
-        call = {"seed": seed, "family": family_of(seed), "target": arguments.target, "triton": TRITON_VERSION}
-        print(json.dumps(result._asdict() | call), flush=True)
-        failed |= result.failure is not None
-    return int(failed)
+    arguments, results = parser.parse_args(), []
+    for seed, repeat in itertools.product(range(arguments.start, arguments.stop), range(REPEATS)):
+        results.append(verdict(problem_of(seed, repeat), arguments.target, seed + repeat))
+        call = {"seed": seed, "repeat": repeat, "family": family_of(seed), "target": arguments.target}
+        print(json.dumps(results[-1]._asdict() | call | {"triton": TRITON_VERSION}), flush=True)
+    failures = sum(result.failure is not None for result in results)
+    kernels = {digest for result in results for digest in result.digests}
+    print(f"{failures} of {len(results)} calls failed. They ran {len(kernels)} distinct kernels.", file=sys.stderr)
+    return int(failures > 0)
 
 
 if __name__ == "__main__":
