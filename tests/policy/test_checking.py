@@ -20,7 +20,7 @@ from fusedact.policy import cache, checking, plan, samples, trials
 from fusedact.rewrite.patterns.norm import fold
 from fusedact.triton_kernels.common.launch import Launch
 from tests.support import ptx
-from tests.support.harness import ROOT, assert_accurate, exact_noise
+from tests.support.harness import CUDA, ROOT, assert_accurate, exact_noise
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -446,3 +446,19 @@ def test_a_second_process_checks_nothing_again(checks):
             assert_right()
     """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.skipif(not CUDA, reason="It needs a GPU")
+def test_on_a_gpu_it_waits_for_a_capture_and_runs_under_autograds_thread(monkeypatch):
+    monkeypatch.setattr(checking, "_warned_of", set())
+    x, bias = (torch.randn(shape, device="cuda", requires_grad=True) for shape in ((4096, 256), (256,)))
+    expected, graph = F.silu(x + bias), torch.cuda.CUDAGraph()
+    with trust.required_on("cuda"), fusedact.options(route="library"):
+        with torch.no_grad(), pytest.warns(RuntimeWarning, match="CUDA graph is captured"), torch.cuda.graph(graph):
+            captured = fusedact.bias_activation(x, bias, activation="silu")
+        graph.replay()
+        y = fusedact.bias_activation(x, bias, activation="silu")
+        gradients = torch.autograd.grad(y, [x, bias], expected)
+    torch.testing.assert_close([captured, y], [expected] * 2)
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, [x, bias], expected), rtol=1e-4, atol=1e-4)
+    assert len(verdict_files()) == 3  # the pass, the gradient's pass, and the sum of its partial sums
