@@ -232,9 +232,9 @@ def convolves_in_channels_last(input: Tensor, weight: Tensor, *geometry: object)
     return _format_of_convolution(input, weight, kernel) != torch.contiguous_format
 
 
-def normalizes_natively(*arguments: object) -> bool:
-    """Whether BatchNorm runs neither cuDNN nor MIOpen, given its five tensors and `training`."""
-    return _select_batch_norm(*arguments, 1e-5).name == "Native"
+def normalizes_natively(input: Tensor, parameter: Tensor, training: bool) -> bool:
+    """Whether BatchNorm runs neither cuDNN nor MIOpen, where its parameters and statistics are like `parameter`."""
+    return _select_batch_norm(input, *[parameter] * 4, training, 1e-5).name == "Native"
 
 
 # Transforms and dispatch modes. Nothing public stands in for these, and kernels are only safe with all of them.

@@ -19,8 +19,8 @@ MAX_LAYOUTS = 16  # for one plan's backward. The layout of dy is the caller's ch
 
 
 class _Saved(Generic[T]):
-    def __init__(self, values: Values[T], link: Link) -> None:
-        self._values: Values[T] = values
+    def __init__(self, values: Values[T] | Mapping[str, T], link: Link) -> None:
+        self._values: Values[T] | Mapping[str, T] = values
         self._link = link
 
     @property
@@ -37,24 +37,38 @@ class _Saved(Generic[T]):
         return self._values[name]
 
 
+class Walk:
+    """The way back through an epilogue to the `wanted` operands and source, worked out once."""
+
+    def __init__(self, epilogue: Epilogue, wanted: Container[str]) -> None:
+        self._source = epilogue.source if epilogue.source in wanted else None
+        self._steps = [
+            (link, link.stage.is_wanted(wanted), input_gradient)
+            for link, input_gradient in reversed(epilogue.backward_links(wanted))
+        ]
+
+    def __call__(self, values: Values[T] | Mapping[str, T], dy: T, extra: Mapping[str, T]) -> Iterator[tuple[str, T]]:
+        """The gradients by name, each in the shape of `dy`.
+
+        When backward is itself differentiated, the values that it read get gradients of their own, which are `extra`.
+        """
+
+        def total(name: str, gradient: T) -> T:
+            return gradient + extra[name] if name in extra else gradient
+
+        for link, operand_gradient, input_gradient in self._steps:
+            stage, saved = link.stage, _Saved(values, link)
+            if operand_gradient:
+                (name,) = stage.operands
+                yield name, total(name, stage.operand_gradient(dy, saved))
+            if input_gradient:
+                dy = total(link.input, stage.input_gradient(dy, saved))
+        if self._source is not None:
+            yield self._source, dy
+
+
 def walk_back(values: Values[T], dy: T, wanted: Container[str], extra: Mapping[str, T]) -> Iterator[tuple[str, T]]:
-    """The gradients of the `wanted` operands and source, by name, each in the shape of `dy`.
-
-    When backward is itself differentiated, the values that it read get gradients of their own, which are `extra`.
-    """
-
-    def total(name: str, gradient: T) -> T:
-        return gradient + extra[name] if name in extra else gradient
-
-    for link, input_gradient in reversed(values.epilogue.backward_links(wanted)):
-        stage, saved = link.stage, _Saved(values, link)
-        if stage.is_wanted(wanted):
-            (name,) = stage.operands
-            yield name, total(name, stage.operand_gradient(dy, saved))
-        if input_gradient:
-            dy = total(link.input, stage.input_gradient(dy, saved))
-    if values.epilogue.source in wanted:
-        yield values.epilogue.source, dy
+    return Walk(values.epilogue, wanted)(values, dy, extra)
 
 
 def summed(gradients: Iterable[tuple[str, Tensor]], wanted: Mapping[str, Layout]) -> Named:
@@ -124,9 +138,11 @@ class EpilogueBackward:
     def __init__(self, epilogue: Epilogue, wanted: Mapping[str, Layout], reads: Iterable[str] | None = None) -> None:
         self.epilogue, self.wanted = epilogue, wanted
         self.reads = epilogue.kept(wanted) if reads is None else list(reads)
+        self._walk = Walk(epilogue, wanted)
+        self._recomputes = not set(epilogue.read(wanted)).issubset(self.reads)
 
     def walk(self, dy: T, saved: Mapping[str, T], extra: Mapping[str, T]) -> Iterator[tuple[str, T]]:
-        return walk_back(Values(self.epilogue, saved), dy, self.wanted, extra)
+        return self._walk(Values(self.epilogue, saved) if self._recomputes else saved, dy, extra)
 
     def in_pytorch(self, saved: Named, grads: Named) -> Named:
         return summed(self.walk(grads.pop(self.epilogue.result), saved, grads), self.wanted)

@@ -74,23 +74,24 @@ class Epilogue:
                 earlier = True
         return links
 
-    def kept(self, wanted: Container[str]) -> list[str]:
+    def read(self, wanted: Container[str]) -> list[str]:
         """The values and operands that backward reads for these gradients."""
-        kept: list[str] = []
-        recomputed = set()
+        names = []
         for (input, stage, output), input_gradient in self.backward_links(wanted):
             needs = stage.needs(input_gradient, stage.is_wanted(wanted))
-            names = []
             if needs.input:
                 names.append(input)
             if needs.output:
                 names.append(output)
             if needs.operand:
                 names += stage.operands
-            kept += [name for name in names if name not in kept and name not in recomputed]
-            if stage.recomputed and input in kept:
-                recomputed.add(output)
-        return kept
+        return list(dict.fromkeys(names))
+
+    def kept(self, wanted: Container[str]) -> list[str]:
+        """Those of them that backward does not compute again."""
+        read = self.read(wanted)
+        recomputed = [output for input, stage, output in self.links if stage.recomputed and input in read]
+        return [name for name in read if name not in recomputed]
 
     def trace(self, operands: Mapping[str, Layout], **known: Value) -> Values[Value]:
         """The values inside a kernel, where the source is the kernel's product unless it is among the `known`."""

@@ -74,7 +74,7 @@ class Activate(Stage):
 
     def __init__(self, *slope: str, activation: Activation = LINEAR, owns_gradient: bool = False) -> None:
         self.operands, self.activation, self.owns_gradient = slope, activation, owns_gradient
-        self._definition, self._values = activation.definition, activation.values
+        self._definition, self._values, self._saves = activation.definition, activation.values, activation.saves
 
     def select(self, activation: Activation, operands: Container[str]) -> Stage | None:
         if activation.name == "linear":
@@ -95,8 +95,8 @@ class Activate(Stage):
 
     def needs(self, input_gradient: bool, operand_gradient: bool) -> Needs:
         # A user's activation has no PyTorch formula for its gradient, so autograd may have to find it from the input.
-        saves = "input" if self._definition.gradient is None else self.activation.saves
-        return Needs(input=saves == "input", output=saves == "output", operand=True)
+        needs_input = self._saves == "input" or self._definition.gradient is None
+        return Needs(input=needs_input, output=self._saves == "output", operand=True)
 
     def input_gradient(self, dy: T, saved: Saved[T]) -> T:
         definition, slope = self._definition, [saved.operand] if self.operands else []
@@ -115,9 +115,9 @@ class Activate(Stage):
 
     def _point(self, dy: T, saved: Saved[T]) -> T:
         """What the derivative is computed from."""
-        if self.activation.saves == "nothing":
+        if self._saves == "nothing":
             return dy
-        return saved.input if self.activation.saves == "input" else saved.output
+        return saved.input if self._saves == "input" else saved.output
 
     def _in_kernel(self, *sources: Value, backward: bool = False) -> Value:
         return Apply(Activated(self._definition, backward), sources, self._values)

@@ -68,8 +68,10 @@ class BatchNorm(Norm):
         input = operands["input"]
         if device.type != "cuda":
             return in_memory_format(input)
-        tensors = [operands[name].hollow(device) if name in operands else None for name in ("input", *AFFINE, *RUNNING)]
-        return input.like() if compat.normalizes_natively(*tensors, self.measures) else in_memory_format(input)
+        if not all(name in operands for name in AFFINE):  # the vendors' kernels need both
+            return input.like()
+        is_native = compat.normalizes_natively(input.hollow(device), operands["weight"].hollow(device), self.measures)
+        return input.like() if is_native else in_memory_format(input)
 
     def in_pytorch(self, given: NormArguments) -> Tensor:
         input, weight, bias, mean, variance, momentum, eps = given

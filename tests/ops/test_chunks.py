@@ -94,3 +94,16 @@ def test_a_gpu_takes_chunks_only_where_they_are_nearly_free(rows, width, hidden,
         with fusedact.options(route="unfused"), fusedact.record() as calls:
             fusedact.gated_mlp(*tensors)
         assert ("chunks of rows" in Plan(calls[0].problem, Decision("library", ""), forced=True).reason) == chunked
+
+
+def test_chunks_follow_the_number_of_threads():
+    x, first, second = torch.ones(8192, 8), torch.ones(512, 8), torch.ones(8, 512)
+    threads = torch.get_num_threads()
+    try:
+        with fusedact.record() as calls:
+            for count in (1, 2):
+                torch.set_num_threads(count)
+                fusedact.mlp(x, first, None, second, None, activation="relu")
+    finally:
+        torch.set_num_threads(threads)
+    assert ["16 chunks" in calls[0].reason, "8 chunks" in calls[1].reason] == [True, True]

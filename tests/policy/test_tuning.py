@@ -168,3 +168,20 @@ def test_drift_and_outliers_cancel_in_the_ratio_of_two_times():
     first[0], second[4] = 40.0, 9.0
     steady = timing._steady({"first": first, "second": second})
     assert list(map(statistics.median, steady.values())) == pytest.approx([2.0, 3.0])
+
+
+def test_a_compiled_function_follows_the_tuning():
+    x, weight = torch.randn(6, 4), torch.randn(3, 4)
+    torch.compiler.reset()
+    layer = torch.compile(lambda x: fusedact.linear(x, weight, activation="gelu"), backend="aot_eager", fullgraph=True)
+    with fusedact.record() as calls:
+        layer(x)
+        cache.store({calls[0].problem: cache.Winner("library", "pytorch")})
+        layer(x)
+    assert ["tuned" in call.reason for call in calls] == [False, True]
+
+
+def test_a_tilde_in_the_folders_name_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("FUSEDACT_CACHE_DIR", "~/winners")
+    assert cache.location() == tmp_path / "winners" / "tuning.json"
