@@ -73,12 +73,13 @@ def _owner(value: Apply) -> tuple[tl.constexpr, ...]:
     return (tl.constexpr(zlib.crc32(value.function.definition.name.encode())),)
 
 
-def _function(graph: EpilogueGraph, value: Apply) -> JitFunction:
+def function_of(value: Apply, fast: bool = False) -> JitFunction:
+    """Its source for every device. `fast` allows the forms that are accurate enough for 16 bits."""
     if isinstance(value.function, Primitive):
         return _PRIMITIVES[value.function]
     definition = value.function.definition
     forward, backward = definition.forward, definition.backward
-    if definition.fast is not None and graph.output.dtype != torch.float32:
+    if fast and definition.fast is not None:
         forward, backward = definition.fast
     return backward if value.function.backward else forward
 
