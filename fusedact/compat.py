@@ -1,7 +1,7 @@
-"""Every private PyTorch name that fusedact uses, each with a public stand-in or a way to do without it.
+"""Every private PyTorch name that fusedact uses. Ruff keeps such names out of the other files.
 
-A release of PyTorch that drops one costs speed and one warning. Ruff keeps such names out of the other files. This
-file imports nothing else of fusedact, so that any other file can import it.
+If a release of PyTorch drops one, `OBSTACLE` says so, one warning is given, and everything runs unfused. This file
+imports nothing else of fusedact, so that any other file can import it.
 
 Where a private function exists, our name is bound directly to it, because the callers count nanoseconds.
 """
@@ -14,8 +14,8 @@ import inspect
 import pkgutil
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,49 +24,28 @@ from torch.fx.traceback import get_current_meta
 from torch.nn.utils.weight_norm import WeightNorm
 
 NAMES: dict[str, bool] = {}  # each name that has been looked up, as "module:attribute", and whether it was found
-_warned = False
 
 
-def _find(name: str, stand_in: Any = None) -> Any:
+def _absent(*_: Any, **__: Any) -> None:
+    """Takes a missing name's place, so that the way to the unfused route stays open."""
+
+
+def _find(name: str) -> Any:
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
-        NAMES[name] = False
-        return stand_in
-    NAMES[name] = True
+        found = _absent
+    NAMES[name] = found is not _absent
     return found
-
-
-def _warn_once() -> None:
-    global _warned
-    missing = [name.replace(":", ".") for name, found in NAMES.items() if not found]
-    if missing and not _warned:
-        _warned = True
-        warnings.warn(
-            f"PyTorch {torch.__version__} lacks {', '.join(missing)}. fusedact gives the same results, but may be "
-            "slower. A later release of fusedact may support this PyTorch in full",
-            RuntimeWarning,
-            stacklevel=2,
-        )
 
 
 # Settings. The public forms are properties or wrappers, which take several times as long.
 
-
-def _public_fp32_precision(backend: str, flag: str) -> str:
-    settings: Any = torch.backends.cuda.matmul if flag == "matmul" else torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return settings.fp32_precision
-
-
-fp32_precision: Callable[[str, str], str] = _find("torch._C:_get_fp32_precision_getter", _public_fp32_precision)
-onednn_enabled: Callable[[], bool] = _find("torch._C:_get_mkldnn_enabled", lambda: torch.backends.mkldnn.enabled)
-cudnn_enabled: Callable[[], bool] = _find("torch._C:_get_cudnn_enabled", lambda: torch.backends.cudnn.enabled)
-cudnn_deterministic: Callable[[], bool] = _find(
-    "torch._C:_get_cudnn_deterministic", lambda: torch.backends.cudnn.deterministic
-)
-deterministic_algorithms: Callable[[], bool] = _find(
-    "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
-)
+fp32_precision: Callable[[str, str], str] = _find("torch._C:_get_fp32_precision_getter")
+onednn_enabled: Callable[[], bool] = _find("torch._C:_get_mkldnn_enabled")
+cudnn_enabled: Callable[[], bool] = _find("torch._C:_get_cudnn_enabled")
+cudnn_deterministic: Callable[[], bool] = _find("torch._C:_get_cudnn_deterministic")
+deterministic_algorithms: Callable[[], bool] = _find("torch._C:_get_deterministic_algorithms")
 
 # TorchScript is being removed from PyTorch name by name. Nothing is lost with one, so there is no warning.
 _jit = vars(torch.jit) if hasattr(torch, "jit") else {}
@@ -76,10 +55,9 @@ is_jit_tracing: Callable[[], object] = getattr(torch._C, "_get_tracing_state", _
 
 current_cuda_device: Callable[[], int] = torch.cuda.current_device
 if torch.backends.cuda.is_built():
-    current_cuda_device = _find("torch._C:_cuda_getDevice", current_cuda_device)
+    current_cuda_device = _find("torch._C:_cuda_getDevice")
 
-# Keeps the GPU busy for some cycles. Without it, a measured GPU time includes the host's time to launch.
-cuda_sleep: Callable[[int], None] = _find("torch.cuda:_sleep", lambda cycles: None)
+cuda_sleep: Callable[[int], None] = _find("torch.cuda:_sleep")  # keeps the GPU busy for some cycles
 
 
 # Autocast.
@@ -89,42 +67,20 @@ def _autocast_query() -> Callable[[], bool]:
     private = _find("torch._C:_is_any_autocast_enabled")
     accelerator = torch.accelerator.current_accelerator()
     kind = accelerator.type if accelerator and torch.amp.is_autocast_available(accelerator.type) else "cuda"
-    if private is None:
-        kinds = dict.fromkeys(["cpu", "cuda", "xla", kind])
-        return lambda: any(map(torch.is_autocast_enabled, kinds))
     if kind == "cuda":
         return private
     return lambda: private() or torch.is_autocast_enabled(kind)  # the private function overlooks MPS, among others
 
 
-@contextlib.contextmanager
-def _public_autocast_disabled() -> Iterator[None]:
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield
-
-
 is_any_autocast_enabled = _autocast_query()  # for the devices that can hold real tensors in this build of PyTorch
-autocast_disabled = _find("torch._C:_DisableAutocast", _public_autocast_disabled)
+autocast_disabled = _find("torch._C:_DisableAutocast")
 
 
 # Tensors.
 
-
-def _public_has_storage(tensor: Tensor) -> bool:
-    try:
-        tensor.untyped_storage()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _public_is_zero_tensor(tensor: Tensor) -> bool:
-    return tensor.data_ptr() == 0 and tensor.numel() > 0 and not tensor.is_meta
-
-
-has_storage: Callable[[Tensor], bool] = _find("torch._C:_has_storage", _public_has_storage)
-is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor", _public_is_zero_tensor)
-may_be_view: Callable[[Tensor], bool] = _find("torch:Tensor._is_view", lambda tensor: True)
+has_storage: Callable[[Tensor], bool] = _find("torch._C:_has_storage")
+is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor")
+may_be_view: Callable[[Tensor], bool] = _find("torch:Tensor._is_view")
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -136,17 +92,18 @@ def is_plain(tensor: Tensor) -> bool:
     return not (tensor.is_nested or tensor.is_neg() or is_zero_tensor(tensor))
 
 
-# The classes with which torch.compile traces. One that is missing counts as any other subclass, which runs unfused.
-_fake_tensor = _find("torch._subclasses.fake_tensor:FakeTensor")
-_functional_tensor = _find("torch._subclasses.functional_tensor:FunctionalTensor")
-TRACING_TYPES: tuple[type, ...] = tuple(cls for cls in (_fake_tensor, _functional_tensor) if cls is not None)
+# The classes with which torch.compile traces.
+TRACING_TYPES: tuple[type, ...] = (
+    _find("torch._subclasses.fake_tensor:FakeTensor"),
+    _find("torch._subclasses.functional_tensor:FunctionalTensor"),
+)
 
 
-# Copy-on-write marks, through which a frozen model sees writes to its weights. Without them it takes no snapshots.
+# Copy-on-write marks, through which a frozen model sees writes to its weights.
 
-_lazy_clone = _find("torch:_lazy_clone", lambda tensor: None)
-is_copy_on_write: Callable[[Tensor], bool] = _find("torch._C:_is_cow_tensor", lambda tensor: False)
-_storage_users = _find("torch._C:_storage_Use_Count", lambda address: 0)
+_lazy_clone = _find("torch:_lazy_clone")
+is_copy_on_write: Callable[[Tensor], bool] = _find("torch._C:_is_cow_tensor")
+_storage_users = _find("torch._C:_storage_Use_Count")
 thread_frames = sys._current_frames
 
 
@@ -200,9 +157,9 @@ def move_to_own_memory(tensor: Tensor) -> torch.UntypedStorage | None:
     return storage
 
 
-# Without it, the saved tensors live until backward returns.
+# Frees the saved tensors before backward returns.
 clear_saved_tensors: Callable[[Any], None] = _find(
-    "torch.autograd.function:BackwardCFunction.maybe_clear_saved_tensors", lambda ctx: None
+    "torch.autograd.function:BackwardCFunction.maybe_clear_saved_tensors"
 )
 
 
@@ -237,51 +194,34 @@ def normalizes_natively(input: Tensor, parameter: Tensor, training: bool) -> boo
     return _select_batch_norm(input, *[parameter] * 4, training, 1e-5).name == "Native"
 
 
-# Transforms and dispatch modes. Nothing public stands in for these, and kernels are only safe with all of them.
+# Transforms and dispatch modes.
 
-_ESSENTIAL = {
-    name: _find(name)
-    for name in (
-        "torch._C:_are_functorch_transforms_active",
-        "torch.autograd.forward_ad:_current_level",
-        "torch._C:_len_torch_dispatch_stack",
-        "torch.utils._python_dispatch:_disable_current_modes",
-        "torch._C:_SetExcludeDispatchKeyGuard",
-        "torch._C:DispatchKey.AutogradFunctionality",
-    )
-}
-_functorch_is_active, _, _dispatch_stack_length, modes_disabled, _exclude_key, _autograd_key = _ESSENTIAL.values()
-
-
-def _lack(found: dict[str, Any]) -> str | None:
-    missing = [name.replace(":", ".") for name, value in found.items() if value is None]
-    return f"this PyTorch lacks {', '.join(missing)}" if missing else None
-
-
-OPS_OBSTACLE = _lack(_ESSENTIAL)  # why every op must run unfused, if it must
-dispatch_mode_count: Callable[[], int] = _dispatch_stack_length or (lambda: 0)
+_functorch_is_active = _find("torch._C:_are_functorch_transforms_active")
+_find("torch.autograd.forward_ad:_current_level")
+dispatch_mode_count: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack")
+modes_disabled = _find("torch.utils._python_dispatch:_disable_current_modes")
+_exclude_key = _find("torch._C:_SetExcludeDispatchKeyGuard")
+_autograd_key = _find("torch._C:DispatchKey.AutogradFunctionality")
 
 
 def may_be_transformed() -> bool:
     """Whether a torch.func transform or forward-mode AD is active, or there is no telling. Dynamo traces this."""
-    return OPS_OBSTACLE is not None or _functorch_is_active() or forward_ad._current_level >= 0
+    return OBSTACLE is not None or _functorch_is_active() or forward_ad._current_level >= 0
 
 
 def autograd_enabled() -> contextlib.AbstractContextManager[Any]:
     """Let autograd record inside a registered op, where the dispatcher has switched it off."""
-    return contextlib.nullcontext() if OPS_OBSTACLE else _exclude_key(_autograd_key, False)
+    return contextlib.nullcontext() if OBSTACLE else _exclude_key(_autograd_key, False)
 
 
-_function_mode_count = _find("torch._C:_len_torch_function_stack", lambda: torch.overrides.has_torch_function((None,)))
+_function_mode_count = _find("torch._C:_len_torch_function_stack")
 _function_modes = _find("torch.overrides:_get_current_function_mode_stack")
 _default_device_mode = _find("torch.utils._device:DeviceContext")
 
 
 def is_intercepted() -> bool:
     """Whether a TorchFunctionMode may expect to see a model's own calls. A default device touches only factories."""
-    if not _function_mode_count():
-        return False
-    return _function_modes is None or any(type(mode) is not _default_device_mode for mode in _function_modes())
+    return bool(_function_mode_count()) and any(type(mode) is not _default_device_mode for mode in _function_modes())
 
 
 _dispatch_mode = _find("torch.utils._python_dispatch:TorchDispatchMode")
@@ -289,7 +229,7 @@ _dispatch_mode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 
 def noting_writes(note: Callable[[Tensor], None]) -> contextlib.AbstractContextManager[object]:
     """Within it, `note` gets each tensor that an op is about to write."""
-    if _dispatch_mode is None:
+    if OBSTACLE:
         return contextlib.nullcontext()
 
     class Writes(_dispatch_mode):  # type: ignore[misc, valid-type]
@@ -306,10 +246,10 @@ def noting_writes(note: Callable[[Tensor], None]) -> contextlib.AbstractContextM
     return Writes()
 
 
-# Checkpointing. Without these names, a checkpoint computes some fused matmuls again that it could have skipped.
+# Checkpointing.
 
-saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: None)
-_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 _POLICY_MODES = [_find(f"torch.utils.checkpoint:_{kind}TorchDispatchMode") for kind in ("Caching", "Cached")]
 
 
@@ -371,31 +311,29 @@ def is_compiled_function(function: Callable[..., Any]) -> bool:
 def compile_with_inductor(
     graph: torch.fx.GraphModule, inputs: Any, mode: str, options: dict[str, Any]
 ) -> Callable[..., Any]:
-    """Without Inductor's entry points, the graph runs as it is. They are looked up late, as they are slow to import."""
-    compile_fx = _find("torch._inductor.compile_fx:compile_fx")
-    list_mode_options = _find("torch._inductor:list_mode_options", lambda mode: {})
-    _warn_once()
-    if compile_fx is None:
-        return graph.forward
+    """Inductor's entry points are looked up late, as they are slow to import."""
+    from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+
     patches = {name.replace("-", "_"): value for name, value in (list_mode_options(mode) | options).items()}
-    return compile_fx(graph, inputs, config_patches=patches)
+    return cast(Callable[..., Any], compile_fx(graph, inputs, config_patches=patches))
 
 
-# Vendors' kernels. Each is None where it is missing, and PyTorch's public ops then do the work.
+# Vendors' kernels.
 
 addmm_activation = _find("torch:_addmm_activation")
 cudnn_convolution_relu = _find("torch:cudnn_convolution_relu")
 cudnn_convolution_add_relu = _find("torch:cudnn_convolution_add_relu")
 
 
-def _onednn(name: str, stand_in: Any = None) -> Any:
-    """A build without oneDNN is not expected to have its ops, so it gives no warning."""
-    return _find(f"torch:ops.mkldnn.{name}", stand_in) if torch.backends.mkldnn.is_available() else stand_in
+def _onednn(name: str) -> Any:
+    """A build without oneDNN is not expected to have its ops, and they are never called there."""
+    return _find(f"torch:ops.mkldnn.{name}") if torch.backends.mkldnn.is_available() else _absent
 
 
-onednn_has_bfloat16: Callable[[], bool] = _onednn("_is_mkldnn_bf16_supported", lambda: False)
-onednn_has_float16: Callable[[], bool] = _onednn("_is_mkldnn_fp16_supported", lambda: False)
-onednn_may_use_acl: Callable[[], bool] = _onednn("_is_mkldnn_acl_supported", lambda: True)
+onednn_has_bfloat16: Callable[[], bool] = _onednn("_is_mkldnn_bf16_supported")
+onednn_has_float16: Callable[[], bool] = _onednn("_is_mkldnn_fp16_supported")
+onednn_may_use_acl: Callable[[], bool] = _onednn("_is_mkldnn_acl_supported")
 onednn_linear = _onednn("_linear_pointwise.default")
 onednn_linear_binary = _onednn("_linear_pointwise.binary")
 onednn_convolution = _onednn("_convolution_pointwise.default.op")  # `op` skips a Python wrapper
@@ -407,47 +345,23 @@ onednn_pack_linear = _onednn("_reorder_linear_weight")
 onednn_pack_convolution = _onednn("_reorder_convolution_weight")
 _onednn_descriptor = _onednn("_get_mkldnn_serialized_md")
 
-HAS_ONEDNN_KERNELS = all([onednn_linear, onednn_linear_binary, onednn_convolution])
-HAS_ONEDNN_PACKING = all(
-    [
-        onednn_pack_linear,
-        onednn_pack_convolution,
-        onednn_convolution_binary,
-        onednn_convolution_binary_in_place,
-        onednn_transposed_convolution,
-        onednn_pack_transposed,
-        _onednn_descriptor,
-    ]
-)
-
 
 def onednn_format(packed: Tensor) -> bytes:
     """The same for two packed weights if they lie alike. The upper half of a word may be uninitialised padding."""
     return bytes(byte for index, byte in enumerate(_onednn_descriptor(packed).tolist()) if index % 8 < 4)
 
 
-# Modules. The rewriter reads a module's own dictionaries by name, also in the code that it generates. It may do so
-# only where MODULES_OBSTACLE is None.
+# Modules. The rewriter reads a module's own dictionaries by name, also in the code that it generates.
 
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _FIELDS = ("_parameters", "_buffers", "_modules", "_compiled_call_impl", *(f"_{hooks}" for hooks in _HOOKS))
-
-
-def _find_module_fields() -> dict[str, Any]:
-    module = nn.Module()
-    present = {f"torch.nn:Module.{field}": hasattr(module, field) for field in _FIELDS}
-    NAMES.update(present)
-    return {name: found or None for name, found in present.items()}
-
-
-_global_hooks = {name: _find(name) for name in (f"torch.nn.modules.module:_global_{hooks}" for hooks in _HOOKS)}
-GLOBAL_HOOKS = tuple(_global_hooks.values())
-MODULES_OBSTACLE = _lack(_global_hooks | _find_module_fields())  # why every module must be called as it is, if it must
+NAMES.update({f"torch.nn:Module.{field}": hasattr(nn.Module(), field) for field in _FIELDS})
+GLOBAL_HOOKS = tuple(_find(f"torch.nn.modules.module:_global_{hooks}") for hooks in _HOOKS)
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether it has hooks of its own, or there is no telling."""
-    return MODULES_OBSTACLE is not None or bool(
+    return OBSTACLE is not None or bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
 
@@ -480,9 +394,7 @@ def compiled_module_source(namespace: str) -> str:
     return f"'_compiled_call_impl' in {namespace} and {namespace}['_compiled_call_impl']"
 
 
-BATCH_NORMS = _find(
-    "torch.nn.modules.batchnorm:_BatchNorm", (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-)
+BATCH_NORMS = _find("torch.nn.modules.batchnorm:_BatchNorm")
 
 
 # Functions that the rewriter recognises in a model's code. One that it does not recognise ends a trace.
@@ -491,7 +403,7 @@ log_api_usage = _find("torch._C:_log_api_usage_once")
 traceable_assert = _find("torch:_assert")
 
 _op_modules = [_find(f"torch._C:{name}") for name in ("_nn", "_special", "_linalg", "_fft")]
-_OP_MODULE_NAMES = {module.__name__ for module in _op_modules if module is not None}
+_OP_MODULE_NAMES = {module.__name__ for module in _op_modules}
 _OP_PREFIX = torch.addmm.__qualname__.removesuffix("addmm")  # the private class whose methods are torch's functions
 
 
@@ -500,24 +412,14 @@ def is_native_op(builtin: Callable[..., Any]) -> bool:
     return builtin.__module__ in _OP_MODULE_NAMES or (bool(_OP_PREFIX) and builtin.__qualname__.startswith(_OP_PREFIX))
 
 
-# Nested containers. The stand-ins know only Python's own.
+# Nested containers.
+
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
 
 
-def _public_tree_map_only(cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
-    if type(tree) in (tuple, list):
-        return type(tree)(_public_tree_map_only(cls, function, item) for item in tree)
-    if type(tree) is dict:
-        return {key: _public_tree_map_only(cls, function, item) for key, item in tree.items()}
-    return function(tree) if isinstance(tree, cls) else tree
-
-
-def _public_tree_leaves(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
-    torch.fx.node.map_aggregate(tree, leaves.append)
-    return leaves
-
-
-tree_map_only = _find("torch.utils._pytree:tree_map_only", _public_tree_map_only)
-tree_leaves = _find("torch.utils._pytree:tree_leaves", _public_tree_leaves)
-
-_warn_once()
+_missing = [name.replace(":", ".") for name, found in NAMES.items() if not found]
+OBSTACLE = f"this PyTorch lacks {', '.join(_missing)}" if _missing else None  # why nothing can be fused
+if OBSTACLE:
+    _message = f"fusedact runs everything unfused, because {OBSTACLE}. A later release of fusedact may support it"
+    warnings.warn(_message, RuntimeWarning, stacklevel=2)

@@ -74,7 +74,7 @@ def _is_traceable(tensor: Tensor) -> bool:
 def _tensor_obstacle(tensors: Sequence[Tensor], traced: bool) -> str | None:
     """Why only plain PyTorch ops can work on these tensors."""
     if compat.may_be_transformed():
-        return compat.OPS_OBSTACLE or "torch.func transforms and forward-mode AD need plain PyTorch ops"
+        return compat.OBSTACLE or "torch.func transforms and forward-mode AD need plain PyTorch ops"
     if not is_dynamo_compiling() and compat.is_jit_tracing():
         return "torch.jit.trace records only plain PyTorch ops"
     if not all([_is_traceable(tensor) if traced else is_plain(tensor) for tensor in tensors]):  # noqa: C419

@@ -152,7 +152,7 @@ def run(names):
         import fusedact
 
         # "auto" would leave such small calls unfused. A forced route raises where it cannot run.
-        with fusedact.options(route="auto" if fusedact.compat.OPS_OBSTACLE else "library"):
+        with fusedact.options(route="auto" if fusedact.compat.OBSTACLE else "library"):
             routes = try_the_ops(fusedact)
             fused, frozen = try_fuse(fusedact, freeze=False), try_fuse(fusedact, freeze=True)
     ours = [str(warning.message) for warning in caught if "fuse" in str(warning.message)]

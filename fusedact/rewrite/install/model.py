@@ -78,7 +78,7 @@ def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> 
             f"freeze=True makes a snapshot for inference, but {training[0] or 'the model'} is in training mode. "
             "Call model.eval() first"
         )
-    if compat.MODULES_OBSTACLE is not None:  # importing fusedact has warned of it
+    if compat.OBSTACLE is not None:  # importing fusedact has warned of it
         return model
     if not rewrite(unfuse(model), Settings(freeze, _with_aliases(model, patterns))):
         warnings.warn(

@@ -19,7 +19,7 @@ from torch import nn
 from torch.fx import GraphModule, Proxy
 
 from fusedact.checkpoints import current_journal
-from fusedact.compat import BATCH_NORMS, GLOBAL_HOOKS, MODULES_OBSTACLE, SCRIPT_MODULES, has_hooks, is_intercepted
+from fusedact.compat import BATCH_NORMS, GLOBAL_HOOKS, OBSTACLE, SCRIPT_MODULES, has_hooks, is_intercepted
 from fusedact.rewrite.capture.decorators import BODY, body_cell
 from fusedact.rewrite.capture.marks import SITE, declaration, unswitched
 from fusedact.rewrite.capture.paths import join, lineage
@@ -119,7 +119,7 @@ class Site:
             journal = None
         if journal is not None:
             journal.write((self, switch), None)
-        if is_intercepted() or MODULES_OBSTACLE is not None:  # a model can arrive fused, from a pickle
+        if is_intercepted() or OBSTACLE is not None:  # a model can arrive fused, from a pickle
             return
         self._credit += 1
         untried = known = self.variants.get(switch, ())

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from fusedact.compat import MODULES_OBSTACLE
+from fusedact.compat import OBSTACLE
 from fusedact.policy.comparison import difference
 from fusedact.policy.options import record
 from fusedact.rewrite.capture.decorators import BODY
@@ -71,8 +71,8 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
               PyTorch draws the mask, so that seeded runs repeat. The chain is fused in eval mode, or with p=0.
     """
     check_model(model)
-    if MODULES_OBSTACLE is not None:
-        return Report([], [Skipped("", MODULES_OBSTACLE)], applied=False, frozen=False)
+    if OBSTACLE is not None:
+        return Report([], [Skipped("", OBSTACLE)], applied=False, frozen=False)
     sites = _sites(model)
     settings = next((site.settings for site in sites.values()), Settings())
     chains, rows = _preview(model, settings, is_applied=bool(sites))
