@@ -61,7 +61,7 @@ def route_pass(activation: Activation, tensors: Sequence[Tensor]) -> Gpu | None:
 
 def is_tracing() -> bool:
     """Whether torch.compile or a dispatch mode is watching, so that a kernel may run only inside a registered op."""
-    return is_dynamo_compiling() or compat.dispatch_mode_count() > 0
+    return is_dynamo_compiling() or bool(compat.dispatch_mode_count())
 
 
 def _is_traceable(tensor: Tensor) -> bool:
