@@ -71,11 +71,12 @@ def complain(**_):
     ("name", "hook", "cause"),
     [("jit_cache_hook", veto, "jit_cache_hook did not let"), ("jit_post_compile_hook", complain, "after the warm-up")],
 )
-def test_a_hook_that_stops_a_kernel_leads_to_pytorchs(uncompiled, monkeypatch, name, hook, cause):
+def test_a_hook_that_stops_a_kernel_leads_to_the_next_candidate(uncompiled, monkeypatch, name, hook, cause):
     monkeypatch.setattr(triton.knobs.runtime, name, hook)
     with pytest.warns(RuntimeWarning, match=cause), fusedact.record() as calls:
         fusedact.bias_activation(meta(16384, 3072), meta(3072), activation="gelu")
-    assert not uncompiled and calls[0].route == "library"
+    # A kernel that the hook complains of has been compiled all the same, so the next candidate can launch it.
+    assert len(uncompiled) == (hook is complain) and calls[0].route == "library"
 
 
 def test_the_interpreter_is_not_taken_for_a_veto(monkeypatch):

@@ -61,8 +61,9 @@ def numbers(graph: EpilogueGraph, values: Iterable[Value]) -> tuple[tl.constexpr
 
 
 def instructions(graph: EpilogueGraph) -> tuple[Instruction, ...]:
+    fast = graph.output.dtype != torch.float32
     return tuple(
-        Instruction(_function(graph, value), numbers(graph, value.sources), value.params, _owner(value))
+        Instruction(function_of(value, fast), numbers(graph, value.sources), value.params, _owner(value))
         for value in graph.applied
     )
 
