@@ -21,7 +21,7 @@ from benchmarks import turns
 from benchmarks.job import ERROR, MISMATCH, SKIPPED, Job, Result
 from benchmarks.sources import kernel_digests
 from fusedact.bench.accuracy import against_float64, on_the_triton_route
-from fusedact.bench.case import Case, block, convolution, linear, norm, other_convolution
+from fusedact.bench.case import Case, LossCase, block, convolution, head_and_loss, linear, norm, other_convolution
 from fusedact.policy.device import describe, stand_in
 from fusedact.triton_kernels.common.tiling import RULES, Choice
 from fusedact.triton_kernels.norm.fold import plan_fold
@@ -95,6 +95,8 @@ def cases(full: bool) -> list[KernelCase]:
     images = batch, 40, size, size
     norms = "moments_kernel", "statistics_kernel", "pointwise_kernel", "pooling_kernel"
     sliding, strips = ("sliding_kernel", "sliding_weight_kernel"), ("depthwise_kernel", "depthwise_weight_kernel")
+    loss, (tokens, classes) = ("cross_entropy_kernel",), (2100, 32008) if full else (9, 4104)
+    logits = LossCase("", "cross_entropy", "linear", {"input": (tokens, classes + 1)})
     phases = "sequence_kernel", "sequence_weight_kernel"
     return [
         KernelCase("sliding 3x3", sliding, conv(None, 72, 3, 1)),
@@ -140,6 +142,9 @@ def cases(full: bool) -> list[KernelCase]:
         KernelCase("BatchNorm, NCHW", norms, norm("", images, "gelu", channels_last=False), half),
         KernelCase("GroupNorm", norms, norm("", images, "silu", channels_last=True, groups=4)),
         KernelCase("GroupNorm, NCHW", norms, norm("", images, "silu", channels_last=False, groups=8), half),
+        KernelCase("head and loss", loss, head_and_loss("", tokens, depth, classes)),
+        KernelCase("head and loss, capped", loss, head_and_loss("", rows, depth, 200, cap=2), half),
+        KernelCase("loss on unaligned logits", loss, logits),
         KernelCase("BatchNorm folding", ("fold_kernel",), fold, half, training=False),
     ]
 

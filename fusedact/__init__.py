@@ -19,6 +19,7 @@ from fusedact.functional import (
     gated_mlp,
     group_norm,
     linear,
+    linear_cross_entropy,
     matmul,
     mlp,
 )
@@ -77,6 +78,7 @@ __all__ = [
     "get_fused_dy_activation",
     "group_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "mlp",
     "nn",

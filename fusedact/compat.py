@@ -161,6 +161,8 @@ def move_to_own_memory(tensor: Tensor) -> torch.UntypedStorage | None:
 clear_saved_tensors: Callable[[Any], None] = _find(
     "torch.autograd.function:BackwardCFunction.maybe_clear_saved_tensors"
 )
+keeps_graph: Callable[[], bool] = _find("torch._C:_autograd._get_current_graph_task_keep_graph")
+assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async")
 
 
 # PyTorch's choice of kernel, on which the strides of a result depend.

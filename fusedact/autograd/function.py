@@ -45,6 +45,8 @@ def _backward(ctx: Context, grads: Gradients) -> tuple[Tensor | None, ...]:
     plan: Plan = ctx.plan
     saved, of_results = restore(ctx, plan.saved), first_order(plan.problem, grads)
     if of_results and all(map(compat.is_plain, of_results.values())) and not compat.dispatch_mode_count():
+        if plan.spent and (compat.keeps_graph() or _is_compiled_autograd(ctx)):
+            saved |= {name: saved[name].clone() for name in plan.spent}
         gradients = plan.backward(saved, of_results)
     else:
         gradients = differentiable_gradients(plan.problem, saved, grads)

@@ -219,7 +219,8 @@ def _backward(name: str, grads: list[Tensor], saved: list[Tensor], layouts: list
     settings = Settings(*rest)
     plan = _plan(settings.problem(name, _unflatten(layouts), grads[0].device), settings.route)
     with torch.no_grad():
-        gradients = plan.backward(dict(zip(plan.saved, saved)), dict(zip(plan.problem.op.results, grads)))
+        read = {name: tensor.clone() if name in plan.spent else tensor for name, tensor in zip(plan.saved, saved)}
+        gradients = plan.backward(read, dict(zip(plan.problem.op.results, grads)))
     results: list[Tensor] = []
     for operand, layout in plan.problem.wanted.items():
         gradient = conform(gradients[operand], layout.like())

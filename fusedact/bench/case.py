@@ -14,6 +14,7 @@ from torch import Tensor
 
 import fusedact
 from fusedact.activations import resolve
+from fusedact.functional.losses import cross_entropy
 
 Tensors = dict[str, Tensor]
 Pointwise = Callable[[Tensor], Tensor]
@@ -51,6 +52,38 @@ class Case:
         activation = resolve(self.activation)
         reference, values = activation.definition.reference, activation.values
         return partial(_EAGER[self.op], (lambda z: reference(z, *values)) if values else reference, **self.settings)
+
+
+class LossCase(Case):
+    """The labels follow from the shapes, and one in seven is ignored. Without a weight, the input is the logits."""
+
+    @property
+    def fused(self) -> Callable[..., Tensor]:
+        def run(input: Tensor, **head: Tensor) -> Tensor:
+            target = self._labels(input.device)
+            if not head:
+                return cross_entropy(input, target, reduction="none")
+            return fusedact.linear_cross_entropy(
+                input, target=target, reduction="sum", activation=self.activation, **head, **self.settings
+            )
+
+        return run
+
+    @property
+    def eager(self) -> Callable[..., Tensor]:
+        def run(input: Tensor, **head: Tensor) -> Tensor:
+            z = Case("", "linear", self.activation, {}).eager(input=input, **head) if head else input
+            z = z * scale if (scale := self.settings.get("output_scale")) else z
+            z = z.to(torch.promote_types(z.dtype, torch.float32))
+            return F.cross_entropy(z, self._labels(z.device), reduction="sum" if head else "none")
+
+        return run
+
+    def _labels(self, device: torch.device) -> Tensor:
+        rows, classes = self.shapes["input"]
+        classes, _ = self.shapes.get("weight", (classes, None))
+        numbers = torch.arange(rows, device=device)
+        return torch.where(numbers % 7 == 1, -100, numbers * 7919 % classes)
 
 
 def _layer(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -109,6 +142,12 @@ _EAGER: dict[str, Callable[..., Tensor]] = {
 def linear(name: str, rows: int, inner: int, outer: int, activation: str, bias: bool = True) -> Case:
     shapes = {"input": (rows, inner), "weight": (outer, inner)} | ({"bias": (outer,)} if bias else {})
     return Case(f"{name} {rows}x{inner} to {outer}", "linear", activation, shapes)
+
+
+def head_and_loss(name: str, rows: int, features: int, classes: int, cap: int | None = None) -> Case:
+    shapes = {"input": (rows, features), "weight": (classes, features)}
+    label = f"{name} {rows}x{features} to {classes}" + ", capped" * bool(cap)
+    return LossCase(label, "linear_cross_entropy", "tanh" if cap else "linear", shapes, {"output_scale": cap})
 
 
 def block(

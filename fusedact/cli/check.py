@@ -12,7 +12,7 @@ from rich.table import Column, Table
 
 import fusedact
 from fusedact.bench.accuracy import against_float64, on_the_triton_route
-from fusedact.bench.case import Case, block, convolution, linear, norm, other_convolution
+from fusedact.bench.case import Case, block, convolution, head_and_loss, linear, norm, other_convolution
 from fusedact.bench.harness import machine
 from fusedact.language import UNUSABLE
 from fusedact.triton_kernels.common.tiling import RULES, Choice
@@ -43,6 +43,7 @@ def cases(gpu: bool) -> list[Case]:
         norm("3 groups,", (2, 12, 5, 7), "gelu", channels_last=False, groups=3),
         block("mlp", rows, 64, 256, "gelu_tanh"),
         block("gated_mlp", rows, 64, 256, "silu", gated=True),
+        head_and_loss("linear_cross_entropy", 24, 32, 4500, cap=2),
         Case("gated_activation 70x90", "gated_activation", "gelu", {"gate": (70, 90), "up": (70, 90)}),
     ]
 

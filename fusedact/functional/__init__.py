@@ -17,6 +17,7 @@ from fusedact.functional.convolutions import (
     depthwise_conv2d,
 )
 from fusedact.functional.layers import apply_activation, bias_activation, linear, matmul
+from fusedact.functional.losses import linear_cross_entropy
 from fusedact.functional.norms import batch_norm, group_norm
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "gated_mlp",
     "group_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "mlp",
 ]

@@ -103,7 +103,7 @@ Backward = Callable[[Named, Named], Named]
 class Work(NamedTuple):
     """What the policy is told about a forward call."""
 
-    kind: str  # "matmul", "1x1 convolution", "convolution", "depthwise", "norm" or "pointwise"
+    kind: str  # "matmul", "1x1 convolution", "convolution", "depthwise", "norm", "loss" or "pointwise"
     flops: float
     bytes: float  # the least that must move
     tail_bytes: float  # the size of the tensor that the epilogue works on
@@ -254,6 +254,10 @@ class Op(ABC):
 
     def copied(self, problem: Problem) -> list[str]:
         """The saved operands that PyTorch's ops do not keep. The caller may edit them, so backward reads copies."""
+        return []
+
+    def spent(self, problem: Problem) -> list[str]:
+        """The saved outputs that the fused backward overwrites. It gets copies if anything may read them again."""
         return []
 
     def backward_flops(self, problem: Problem) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fusedact.ops.base import Op
 from fusedact.ops.block import GATED_MLP, MLP
 from fusedact.ops.convolution import DEPTHWISE_CONV2D, TORCH_CONVOLUTIONS, ConvolutionKind
+from fusedact.ops.loss import CrossEntropy, LinearCrossEntropy
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
 from fusedact.ops.norm import BatchNorm, GroupNorm
 from fusedact.ops.pointwise import APPLY_ACTIVATION, BIAS_ACTIVATION, GATED_ACTIVATION
@@ -22,6 +23,8 @@ _FAMILIES: list[Family] = [
     DEPTHWISE_CONV2D,
     MLP,
     GATED_MLP,
+    CrossEntropy,
+    LinearCrossEntropy,
     BatchNorm,
     GroupNorm,
 ]

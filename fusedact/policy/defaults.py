@@ -237,7 +237,7 @@ def avoided_ops(problem: Problem, work: Work) -> int:
 
 def _keeps_less_cheaply(problem: Problem, work: Work) -> bool:
     """A block's Python must cost under 5%, and so must computing the activation again, which takes a width of 512."""
-    if work.kind == "norm":  # its Python takes as long as PyTorch's kernels do on a few hundred KiB
+    if work.kind in ("norm", "loss"):  # its Python takes as long as PyTorch's kernels do on a few hundred KiB
         return problem.training and work.saves_memory and work.tail_bytes >= 2**21
     hidden_elements = work.tail_bytes / problem.dtype.itemsize
     affordable = work.flops >= max(5e8, 2048 * hidden_elements)

@@ -33,6 +33,7 @@ class Plan:
         self.problem = problem
         self.saved = problem.op.saved(problem) if problem.training else []
         self.copied = problem.op.copied(problem) if problem.training else []
+        self.spent = problem.op.spent(problem)
         self.arguments = problem.op.arguments
         originals = [f"original {name}" if name in self.copied else name for name in self.arguments]
         self.pick_saved = picker([*originals, *self.copied, *problem.output_names], self.saved)

@@ -176,7 +176,7 @@ def _shaping(problem: Problem, distribution: Distribution, name: str) -> Callabl
 def _depth(problem: Problem) -> int:
     """The terms in each sum of the problem's first product."""
     work = problem.op.work(problem)
-    if work.kind == "matmul":
+    if work.kind in ("matmul", "loss"):
         input, *_ = problem.factors
         return max(1, input.shape[-1])
     return max(1, round(work.flops / 2 / problem.result.numel))

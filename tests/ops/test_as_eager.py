@@ -28,7 +28,7 @@ on_the_library_route = pytest.mark.parametrize("world", ["library"], indirect=Tr
 
 
 def test_every_op_has_a_call():
-    assert CALLS.keys() == OPS.keys()
+    assert CALLS.keys() == OPS.keys() - {"cross_entropy"}  # only `fuse` calls it, and it has no epilogue
 
 
 @every_op

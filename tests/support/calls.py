@@ -12,6 +12,7 @@ _TAIL = {"residual": WHOLE, "output_scale": WHOLE, "output_residual": WHOLE}
 _LAYER = {"bias": (4,), "scale": (4,), **_TAIL}
 _NORM = {"input": (3, 4, 3, 5), "weight": (4,), "bias": (4,), **_TAIL}
 _BLOCK = {"input": (3, 5, 4), "output_scale": WHOLE, "residual": WHOLE}
+_LOSS = {"target": torch.arange(15).view(3, 5) % 4, "bias": (4,)}
 
 
 def _convolution(axes, weight=(4, 4)):
@@ -30,6 +31,7 @@ CALLS = {
     "depthwise_conv2d": _convolution(2, weight=(4, 1)),
     "mlp": {**_BLOCK, "weight1": (6, 4), "bias1": (6,), "weight2": (4, 6), "bias2": WHOLE},
     "gated_mlp": {**_BLOCK, "gate_weight": (6, 4), "up_weight": (6, 4), "down_weight": (4, 6), "down_bias": (4,)},
+    "linear_cross_entropy": {"input": (3, 5, 6), "weight": (4, 6), **_LOSS, "scale": (4,), "output_scale": ()},
     "batch_norm": {**_NORM, "running_mean": None, "running_var": None, "training": True},
     "group_norm": {**_NORM, "num_groups": 2},
 }
@@ -43,7 +45,8 @@ def arguments(op, device="cpu", *, without=(), **more):
 
     def tensors(entries):
         leaf = lambda shape: torch.randn(shape, generator=generator).div(2).to(device).requires_grad_()  # noqa: E731
-        return {name: leaf(value) if isinstance(value, tuple) else value for name, value in entries.items()}
+        moved = {name: value.to(device) for name, value in entries.items() if torch.is_tensor(value)}
+        return {name: leaf(value) if isinstance(value, tuple) else value for name, value in (entries | moved).items()}
 
     known = tensors({name: value for name, value in given.items() if value is not WHOLE})
     whole = [name for name, value in given.items() if value is WHOLE]

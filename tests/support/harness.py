@@ -119,6 +119,17 @@ def gated_mlp(input, gate_weight, up_weight, down_weight, *, activation="silu", 
     return _output(down, optional.get("output_scale"), optional.get("residual"))
 
 
+def cross_entropy(logits, target, **settings):
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    loss = F.cross_entropy(logits.reshape(-1, logits.shape[-1]), target.reshape(-1), **settings)
+    return loss.reshape(target.shape) if loss.dim() else loss
+
+
+def linear_cross_entropy(input, weight, target, bias=None, *, scale=None, activation=None, output_scale=None, **rest):
+    logits = linear(input, weight, bias, scale=scale, activation=activation, output_scale=output_scale)
+    return cross_entropy(logits, target, **rest)
+
+
 def reference(op):
     return globals()[op]
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from fusedact.backends import losses
 from fusedact.backends.candidate import IN_PLACE, Candidate, Forward, Winner
 from fusedact.backends.eager import norms
 from fusedact.backends.eager.passes import InPlace
+from fusedact.backends.eager.rows import plan_rows
 from fusedact.backends.vendor import candidates as vendor
 from fusedact.ops.base import Backward, Problem
+from fusedact.ops.loss import Loss
 from fusedact.ops.norm_base import Norm
 
 _NAME = Winner("library", passes=IN_PLACE)
@@ -18,6 +21,8 @@ _NAME = Winner("library", passes=IN_PLACE)
 def forwards(problem: Problem) -> Iterator[Candidate[Forward]]:
     if isinstance(problem.op, Norm):
         yield Candidate(_NAME, partial(norms.forward, problem.op, problem))
+    elif isinstance(problem.op, Loss):
+        yield losses.forward(problem.op, problem, _NAME, plan_rows)
     else:
         yield from vendor.forwards(problem, InPlace())
 
@@ -25,5 +30,7 @@ def forwards(problem: Problem) -> Iterator[Candidate[Forward]]:
 def backwards(problem: Problem) -> Iterator[Candidate[Backward]]:
     if isinstance(problem.op, Norm):
         yield Candidate(_NAME, partial(norms.backward, problem.op, problem))
+    elif isinstance(problem.op, Loss):
+        yield losses.backward(problem.op, problem, _NAME, plan_rows)
     else:
         yield from vendor.backwards(problem, InPlace())

@@ -5,22 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from fusedact.backends import losses
 from fusedact.backends.candidate import TRITON, Candidate, Forward, Winner
 from fusedact.backends.triton import blocks, layers, norms
 from fusedact.backends.vendor import candidates as vendor
 from fusedact.ops.base import Backward, Problem
 from fusedact.ops.block import Block
 from fusedact.ops.layer import Layer
+from fusedact.ops.loss import Loss
 from fusedact.ops.norm_base import Norm
 from fusedact.triton_kernels.common.binding import Kernel
 from fusedact.triton_kernels.common.launch import Gpu
 from fusedact.triton_kernels.common.tiling import KERNELS, RULES, TILES, Choice
+from fusedact.triton_kernels.loss.rows import plan_rows
 
 
 def forwards(problem: Problem, route: str, gpu: Gpu) -> Iterator[Candidate[Forward]]:
     """On the Triton route, the first is the tile rules' own pick. The others are planned only if they are asked for."""
     if isinstance(problem.op, Norm):  # no vendor's norm has an epilogue, so both routes do the same
         yield Candidate(Winner(route, passes=TRITON), partial(norms.forward, problem.op, problem))
+    elif isinstance(problem.op, Loss):
+        yield losses.forward(problem.op, problem, Winner(route, passes=TRITON), plan_rows)
     elif route == "library":
         yield from vendor.forwards(problem, layers.ONE_PASS)
     else:
@@ -33,6 +38,8 @@ def backwards(problem: Problem, forward: Winner, gpu: Gpu) -> Iterator[Candidate
     op = problem.op
     if isinstance(op, Norm):
         yield Candidate(Winner(forward.route, passes=TRITON), partial(norms.backward, op, problem))
+    if isinstance(op, Loss):
+        yield losses.backward(op, problem, Winner(forward.route, passes=TRITON), plan_rows)
     yield from vendor.backwards(problem, layers.ONE_PASS)
     if forward.route == "triton" and isinstance(op, Layer):
         yield from layers.backwards(op, problem)

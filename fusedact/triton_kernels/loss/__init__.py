@@ -1,0 +1,1 @@
+"""The kernel for the rows of a cross-entropy."""
