@@ -21,7 +21,17 @@ from benchmarks import turns
 from benchmarks.job import ERROR, MISMATCH, SKIPPED, Job, Result
 from benchmarks.sources import kernel_digests
 from fusedact.bench.accuracy import against_float64, on_the_triton_route
-from fusedact.bench.case import Case, LossCase, block, convolution, head_and_loss, linear, norm, other_convolution
+from fusedact.bench.case import (
+    Case,
+    LossCase,
+    block,
+    convolution,
+    head_and_loss,
+    linear,
+    norm,
+    other_convolution,
+    rms_norm,
+)
 from fusedact.policy.device import describe, stand_in
 from fusedact.triton_kernels.common.tiling import RULES, Choice
 from fusedact.triton_kernels.norm.fold import plan_fold
@@ -94,6 +104,7 @@ def cases(full: bool) -> list[KernelCase]:
     fold = Fold("", "fold", "linear", dict.fromkeys(["bias", "mean", "deviation", "gain", "offset"], (300,)))
     images = batch, 40, size, size
     norms = "moments_kernel", "statistics_kernel", "pointwise_kernel", "pooling_kernel"
+    by_rows = "rms_norm_kernel", "rms_norm_backward_kernel"
     sliding, strips = ("sliding_kernel", "sliding_weight_kernel"), ("depthwise_kernel", "depthwise_weight_kernel")
     loss, (tokens, classes) = ("cross_entropy_kernel",), (2100, 32008) if full else (9, 4104)
     logits = LossCase("", "cross_entropy", "linear", {"input": (tokens, classes + 1)})
@@ -145,6 +156,8 @@ def cases(full: bool) -> list[KernelCase]:
         KernelCase("head and loss", loss, head_and_loss("", tokens, depth, classes)),
         KernelCase("head and loss, capped", loss, head_and_loss("", rows, depth, 200, cap=2), half),
         KernelCase("loss on unaligned logits", loss, logits),
+        KernelCase("RMSNorm", by_rows, rms_norm(rows // 2, 2304)),
+        KernelCase("RMSNorm of short rows with a skip", by_rows, rms_norm(rows, 90, "silu", residual=True), half),
         KernelCase("BatchNorm folding", ("fold_kernel",), fold, half, training=False),
     ]
 

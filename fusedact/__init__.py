@@ -22,6 +22,7 @@ from fusedact.functional import (
     linear_cross_entropy,
     matmul,
     mlp,
+    rms_norm,
 )
 from fusedact.gradients import get_fused_bias_gradient, get_fused_dy_activation
 from fusedact.policy.decision import Decision, should_fuse
@@ -85,6 +86,7 @@ __all__ = [
     "options",
     "record",
     "register_activation",
+    "rms_norm",
     "should_fuse",
     "testing",
     "tune",

@@ -75,6 +75,9 @@ def _autocast_query() -> Callable[[], bool]:
 is_any_autocast_enabled = _autocast_query()  # for the devices that can hold real tensors in this build of PyTorch
 autocast_disabled = _find("torch._C:_DisableAutocast")
 
+_has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+AUTOCAST_WIDENS_RMS_NORM = _has_kernel("aten::rms_norm", "AutocastCUDA") is not False  # it is False in torch 2.11
+
 
 # Tensors.
 

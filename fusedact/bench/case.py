@@ -26,7 +26,7 @@ class Case:
     op: str
     activation: str
     shapes: Mapping[str, tuple[int, ...]]  # by the op's argument names
-    settings: Mapping[str, int | None] = field(default_factory=dict)  # the arguments that are not tensors
+    settings: Mapping[str, object] = field(default_factory=dict)  # the arguments that are not tensors
     channels_last: bool = False
 
     @property
@@ -128,6 +128,7 @@ _AS_IN_PYTORCH = (
 )
 _EAGER: dict[str, Callable[..., Tensor]] = {
     **{op: _layer(getattr(F, op)) for op in _AS_IN_PYTORCH},
+    "rms_norm": _layer(F.rms_norm),
     "conv2d": _layer(_conv2d),
     "depthwise_conv2d": _layer(_conv2d),
     "linear": lambda act, input, weight, bias=None: act(F.linear(input, weight, bias)),
@@ -216,3 +217,9 @@ def norm(
     settings = {"num_groups": groups} if groups else {"running_mean": None, "running_var": None, "training": True}
     label = f"{name} {op} of {'x'.join(map(str, input))}" + " + skip" * residual
     return Case(f"{label}, {'NHWC' if channels_last else 'NCHW'}", op, activation, shapes, settings, channels_last)
+
+
+def rms_norm(rows: int, width: int, activation: str = "linear", residual: bool = False) -> Case:
+    shapes = {"input": (rows, width), "weight": (width,)} | ({"residual": (rows, width)} if residual else {})
+    label = f"rms_norm {rows}x{width}" + " + skip" * residual
+    return Case(label, "rms_norm", activation, shapes, {"normalized_shape": (width,), "eps": 1e-5})

@@ -18,7 +18,7 @@ from fusedact.functional.convolutions import (
 )
 from fusedact.functional.layers import apply_activation, bias_activation, linear, matmul
 from fusedact.functional.losses import linear_cross_entropy
-from fusedact.functional.norms import batch_norm, group_norm
+from fusedact.functional.norms import batch_norm, group_norm, rms_norm
 
 __all__ = [
     "apply_activation",
@@ -38,4 +38,5 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "mlp",
+    "rms_norm",
 ]

@@ -1,18 +1,21 @@
-"""BatchNorm and GroupNorm with a fused epilogue."""
+"""BatchNorm, GroupNorm and RMSNorm with a fused epilogue."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
 from fusedact.activations import ActivationLike
+from fusedact.compat import AUTOCAST_WIDENS_RMS_NORM
 from fusedact.dispatch import dispatch
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
 from fusedact.ir import Factor
-from fusedact.ops.base import FUSED_DTYPES
+from fusedact.ops.base import FUSED_DTYPES, untraced
 from fusedact.ops.norm import BatchNorm, GroupNorm
+from fusedact.ops.rms_norm import RMSNorm
 from fusedact.policy.routing import autocast_dtype
 
 
@@ -121,6 +124,73 @@ def group_norm(
     operands = input, weight, bias, residual, prelu_weight, output_scale, output_residual
     op = GroupNorm(_spatial_dims(input), int(num_groups), widens)
     return dispatch(op, activation, operands, (_number("group_norm", "eps", eps),))
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    activation: ActivationLike = None,
+    prelu_weight: Tensor | None = None,
+    residual: Tensor | None = None,
+    output_scale: Factor = None,
+    output_residual: Tensor | None = None,
+) -> Tensor:
+    """`F.rms_norm` and the pointwise ops that follow it, fused.
+
+        normalized = input / sqrt(mean(input ** 2) + eps)
+        output_scale * activation(weight * normalized + bias + residual) + output_residual
+
+    It computes in float32, but keeps no float32 copy: backward reads the input itself, and one number for each mean.
+
+    Args:
+        input: `(..., *normalized_shape)`.
+        normalized_shape: The input's last sizes, over which each mean is taken.
+        weight: Of that shape, in any floating dtype. For Gemma's norm, pass `1 + weight.float()`.
+        eps: Is added to the mean. None stands for the machine epsilon of float32, or for float64 tensors, of float64.
+        activation: None, a name, an `Activation` or one of torch.nn's activation modules.
+        prelu_weight: The slope, if the activation is "prelu".
+        bias, residual, output_scale, output_residual: Any shape that broadcasts to the input's. `output_scale` may be
+            a number.
+
+    Returns:
+        A tensor of the input's shape. It is float32 where CUDA's autocast makes PyTorch's so, and otherwise only a
+        wider residual changes its dtype.
+
+    Raises:
+        ValueError: The shapes or the devices do not fit, or the activation is unknown.
+        TypeError: An argument has the wrong type or dtype.
+
+    Example:
+        >>> fusedact.rms_norm(torch.tensor([[1.0, -7.0]]), (2,), torch.tensor([10.0, 1.0]), activation="relu")
+        tensor([[2., 0.]])
+    """
+    if not isinstance(input, Tensor):
+        raise ArgumentTypeError(f"rms_norm: input must be a tensor, got {type(input).__name__}")
+    if not isinstance(normalized_shape, (tuple, list)):
+        raise ArgumentTypeError(f"rms_norm: normalized_shape must be a tuple of sizes, got {normalized_shape!r}")
+    axes = len(normalized_shape)
+    if not axes or not (input.is_nested or untraced(input.shape[-axes:]) == untraced(normalized_shape)):
+        raise ArgumentValueError(
+            f"rms_norm: normalized_shape {tuple(normalized_shape)} must be the last sizes of input {tuple(input.shape)}"
+        )
+    op = RMSNorm(axes, dtype=torch.float32 if autocast_widens_rms_norm(input) else None)
+    operands = input, weight, bias, residual, prelu_weight, output_scale, output_residual
+    return dispatch(op, activation, operands, (rms_norm_eps(input, eps),))
+
+
+def autocast_widens_rms_norm(input: Tensor) -> bool:
+    is_narrow = input.dtype in (torch.float16, torch.bfloat16)
+    return AUTOCAST_WIDENS_RMS_NORM and is_narrow and not input.is_cpu and autocast_dtype(input) is not None
+
+
+def rms_norm_eps(input: Tensor, eps: float | None) -> float:
+    if eps is None:
+        return torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+    return _number("rms_norm", "eps", eps)
 
 
 def _spatial_dims(input: object) -> int:

@@ -9,6 +9,7 @@ from fusedact.ops.loss import CrossEntropy, LinearCrossEntropy
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
 from fusedact.ops.norm import BatchNorm, GroupNorm
 from fusedact.ops.pointwise import APPLY_ACTIVATION, BIAS_ACTIVATION, GATED_ACTIVATION
+from fusedact.ops.rms_norm import RMSNorm
 
 # An op that has attributes is listed as what makes it from them.
 Family = Op | type[Op] | ConvolutionKind
@@ -27,5 +28,6 @@ _FAMILIES: list[Family] = [
     LinearCrossEntropy,
     BatchNorm,
     GroupNorm,
+    RMSNorm,
 ]
 OPS = {family.name: family for family in _FAMILIES}

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import TypeGuard
 
-import torch
 from torch import Tensor
 
 from fusedact.policy.device import STAND_INS
@@ -44,10 +43,3 @@ def already_in_place(input: object, keeps_less: bool) -> str | None:
     if _follows_cpu_defaults(input) and not keeps_less:
         return "the model already works in place after the norm, as the fused op would on a CPU"
     return None
-
-
-def lacks_rms_norm_kernel(input: Tensor) -> str | None:
-    """Elsewhere than on a GPU, `F.rms_norm` is the same arithmetic. In float32 it still saves Python's calls."""
-    if input.is_cuda or input.device.type in STAND_INS or STATE.route != "auto" or input.dtype == torch.float32:
-        return None
-    return f"PyTorch has no single kernel for rms_norm on {input.device.type} tensors"

@@ -13,6 +13,7 @@ from fusedact.backends.problem import VendorProblem
 from fusedact.backends.vendor import mkl, onednn
 from fusedact.backends.vendor.kernels import AS_MATMUL, CUBLASLT, CUDNN, ONEDNN, ONEDNN_FUSED
 from fusedact.ops.base import Problem, Work
+from fusedact.ops.rms_norm import RMSNorm
 from fusedact.policy.gpu_rules import H200, HOPPER_RULES
 from fusedact.policy.rule import Evidence, KernelRule, Processor, RouteRule
 
@@ -237,6 +238,8 @@ def avoided_ops(problem: Problem, work: Work) -> int:
 
 def _keeps_less_cheaply(problem: Problem, work: Work) -> bool:
     """A block's Python must cost under 5%, and so must computing the activation again, which takes a width of 512."""
+    if isinstance(problem.op, RMSNorm):  # PyTorch has no kernel for it, and runs more ops than we do
+        return work.saves_memory
     if work.kind in ("norm", "loss"):  # its Python takes as long as PyTorch's kernels do on a few hundred KiB
         return problem.training and work.saves_memory and work.tail_bytes >= 2**21
     hidden_elements = work.tail_bytes / problem.dtype.itemsize

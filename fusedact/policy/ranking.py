@@ -22,6 +22,8 @@ def default_route(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
         return "unfused", "the output is empty"
     if gpu is not None:
         (best, *_) = forwards(problem, "library", gpu, Winner("library"))
+        if best.name.passes != TRITON:
+            return "unfused", "we have no kernel for these shapes"
         return gpu_rules.route(problem, work, gpu, best.plan())
     if problem.training and definition.gradient is None:
         return "unfused", f"without Triton, backward would have to compute {definition.name} again"

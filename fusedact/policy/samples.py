@@ -15,6 +15,7 @@ from fusedact.ir.backward import Named
 from fusedact.ir.layout import Layout
 from fusedact.ops.base import Argument, Op, Problem
 from fusedact.ops.norm_base import RUNNING, Norm
+from fusedact.ops.rms_norm import RMSNorm
 
 Run = Callable[..., Any]  # from an op's arguments to its result, or to a tuple of its results
 
@@ -208,6 +209,15 @@ def _of_norm(op: Norm, problem: Problem, noise: Callable[[int], Tensor]) -> dict
     drawn = {name: laid_out(each, operands[name]) for name, each in running.items() if name in operands}
     imbalance = count % 2 / count if op.measures else 0
     return {**drawn, "input": laid_out(values, input), "eps": _eps_clear_of_kinks(imbalance)}
+
+
+@particular.register
+def _of_rms_norm(op: RMSNorm, problem: Problem, noise: Callable[[int], Tensor]) -> dict[str, Argument]:
+    """Signs, times a spread for each row, so that there are as few normalised values as for the other norms."""
+    (input,) = problem.factors
+    signs = torch.where(noise(input.numel) < 0, -1, 1).view(-1, op.width(input.shape))
+    values = signs * EXACT.scale(noise(len(signs)))[:, None]
+    return {"input": laid_out(values.view(input.shape), input), "eps": _eps_clear_of_kinks(0)}
 
 
 def _eps_clear_of_kinks(imbalance: float) -> float:

@@ -34,6 +34,7 @@ CALLS = {
     "linear_cross_entropy": {"input": (3, 5, 6), "weight": (4, 6), **_LOSS, "scale": (4,), "output_scale": ()},
     "batch_norm": {**_NORM, "running_mean": None, "running_var": None, "training": True},
     "group_norm": {**_NORM, "num_groups": 2},
+    "rms_norm": {"input": (3, 4, 3, 5), "normalized_shape": [5], "weight": (5,), "bias": (5,), **_TAIL},
 }
 every_op = pytest.mark.parametrize("op", CALLS)
 

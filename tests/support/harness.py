@@ -95,6 +95,12 @@ def group_norm(input, num_groups, weight=None, bias=None, eps=1e-5, **rest):
     return _per_channel(F.group_norm(wide, num_groups, weight, bias, eps).to(input.dtype), input.dim() - 2, **rest)
 
 
+def rms_norm(input, normalized_shape, weight=None, eps=None, **rest):
+    wide = torch.promote_types(input.dtype, torch.float32)
+    z = F.rms_norm(input.to(wide), normalized_shape, None if weight is None else weight.to(wide), eps)
+    return epilogue(z.to(input.dtype), **rest)
+
+
 def bias_activation(input, bias, **rest):
     return epilogue(input, bias, **rest)
 

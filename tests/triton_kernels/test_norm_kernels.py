@@ -1,12 +1,14 @@
 """The norms' Triton kernels: which run, their walks over many tiles, and their machine code."""
 
+import contextlib
+
 import pytest
 import torch
 
 import fusedact
 from fusedact.errors import KernelFailure
 from fusedact.triton_kernels.common.launch import Launch
-from tests.support import harness
+from tests.support import harness, ptx
 
 pytest.importorskip("triton")
 
@@ -118,3 +120,30 @@ def test_hopper_moves_the_images_16_bytes_at_a_time_without_spills(groups, memor
 @pytest.mark.slow
 def test_the_kernels_compile_for_amd():
     assert not any(launch.spills for launch in compiled("gfx942", 32, torch.channels_last))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "dtype"), [(128, torch.float32), (2304, torch.bfloat16), (8192, torch.float32)])
+def test_rms_norm_moves_16_bytes_at_a_time_without_spills(width, dtype):
+    x = torch.empty(2**25 // width, width, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    weight = torch.empty(width, dtype=dtype, device="meta", requires_grad=True)
+    with fusedact.testing.compiled_for("sm_90") as launches:  # "auto" must pick these kernels for so large a tensor
+        fusedact.rms_norm(x, (width,), weight).backward(torch.empty_like(x))
+    forward, backward, _ = launches
+    assert (forward.kernel.name, backward.kernel.name) == ("rms_norm_kernel", "rms_norm_backward_kernel")
+    for launch in forward, backward:
+        assert not launch.spills and launch.registers <= 128
+        assert launch.count(r"LDG.*\.128") and not launch.count(r"(LDG|STG).*\.U16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrong", [None, "rms_norm_kernel", "rms_norm_backward_kernel"])
+def test_rms_norm_is_checked_at_first_use(executor, wrong):
+    x, weight = torch.randn(3, 40).bfloat16().requires_grad_(), torch.randn(40, requires_grad=True)
+
+    def edit(text):
+        return text.replace("add.f32", "sub.f32") if f".entry {wrong}(" in text else text
+
+    refusal = pytest.raises(RuntimeError, match=f"{wrong} .* does not match") if wrong else contextlib.nullcontext()
+    with ptx.executed_for("sm_90", edit=edit), ptx.checked(), fusedact.options(route="triton"), refusal:
+        fusedact.rms_norm(x, (40,), weight, activation="relu").backward(x.detach())

@@ -7,13 +7,14 @@ from functools import partial
 
 from fusedact.backends import losses
 from fusedact.backends.candidate import IN_PLACE, Candidate, Forward, Winner
-from fusedact.backends.eager import norms
+from fusedact.backends.eager import norms, rms_norm
 from fusedact.backends.eager.passes import InPlace
 from fusedact.backends.eager.rows import plan_rows
 from fusedact.backends.vendor import candidates as vendor
 from fusedact.ops.base import Backward, Problem
 from fusedact.ops.loss import Loss
 from fusedact.ops.norm_base import Norm
+from fusedact.ops.rms_norm import RMSNorm
 
 _NAME = Winner("library", passes=IN_PLACE)
 
@@ -23,6 +24,8 @@ def forwards(problem: Problem) -> Iterator[Candidate[Forward]]:
         yield Candidate(_NAME, partial(norms.forward, problem.op, problem))
     elif isinstance(problem.op, Loss):
         yield losses.forward(problem.op, problem, _NAME, plan_rows)
+    elif isinstance(problem.op, RMSNorm):
+        yield Candidate(_NAME, partial(rms_norm.forward, problem.op, problem))
     else:
         yield from vendor.forwards(problem, InPlace())
 
@@ -32,5 +35,7 @@ def backwards(problem: Problem) -> Iterator[Candidate[Backward]]:
         yield Candidate(_NAME, partial(norms.backward, problem.op, problem))
     elif isinstance(problem.op, Loss):
         yield losses.backward(problem.op, problem, _NAME, plan_rows)
+    elif isinstance(problem.op, RMSNorm):
+        yield Candidate(_NAME, partial(problem.op.backward, problem))
     else:
         yield from vendor.backwards(problem, InPlace())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from fusedact.backends import losses
+from fusedact.backends import losses, rms_norm
 from fusedact.backends.candidate import TRITON, Candidate, Forward, Winner
 from fusedact.backends.triton import blocks, layers, norms
 from fusedact.backends.vendor import candidates as vendor
@@ -14,10 +14,15 @@ from fusedact.ops.block import Block
 from fusedact.ops.layer import Layer
 from fusedact.ops.loss import Loss
 from fusedact.ops.norm_base import Norm
+from fusedact.ops.rms_norm import RMSNorm
 from fusedact.triton_kernels.common.binding import Kernel
 from fusedact.triton_kernels.common.launch import Gpu
+from fusedact.triton_kernels.common.pointwise import plan_pointwise
 from fusedact.triton_kernels.common.tiling import KERNELS, RULES, TILES, Choice
 from fusedact.triton_kernels.loss.rows import plan_rows
+from fusedact.triton_kernels.norm import rms
+
+_RMS = rms_norm.RMSKernels(rms.plan_forward, rms.plan_backward, plan_pointwise)
 
 
 def forwards(problem: Problem, route: str, gpu: Gpu) -> Iterator[Candidate[Forward]]:
@@ -26,6 +31,9 @@ def forwards(problem: Problem, route: str, gpu: Gpu) -> Iterator[Candidate[Forwa
         yield Candidate(Winner(route, passes=TRITON), partial(norms.forward, problem.op, problem))
     elif isinstance(problem.op, Loss):
         yield losses.forward(problem.op, problem, Winner(route, passes=TRITON), plan_rows)
+    elif isinstance(problem.op, RMSNorm):
+        if problem.op.width(problem.result.shape) <= rms.WIDEST_ROW:
+            yield Candidate(Winner(route, passes=TRITON), partial(rms_norm.forward, _RMS, problem.op, problem))
     elif route == "library":
         yield from vendor.forwards(problem, layers.ONE_PASS)
     else:
@@ -40,6 +48,8 @@ def backwards(problem: Problem, forward: Winner, gpu: Gpu) -> Iterator[Candidate
         yield Candidate(Winner(forward.route, passes=TRITON), partial(norms.backward, op, problem))
     if isinstance(op, Loss):
         yield losses.backward(op, problem, Winner(forward.route, passes=TRITON), plan_rows)
+    if isinstance(op, RMSNorm):
+        yield Candidate(Winner(forward.route, passes=TRITON), partial(rms_norm.backward, _RMS, op, problem))
     yield from vendor.backwards(problem, layers.ONE_PASS)
     if forward.route == "triton" and isinstance(op, Layer):
         yield from layers.backwards(op, problem)

@@ -190,13 +190,13 @@ class Site:
 def _may_hold_chains(module: nn.Module) -> bool:
     if isinstance(module, (*SCRIPT_MODULES, GraphModule)):
         return False
-    is_pytorchs = type(module).__module__.startswith("torch.nn.")
+    is_pytorchs = type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.RMSNorm)
     is_container = isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict))
     return bool(is_container or module._modules or not is_pytorchs)
 
 
 def survey(module: nn.Module, site: Site, as_if_eval: bool = False) -> Iterator[tuple[str, Variant]]:
-    """Preview `forward`, or else its body, or else the methods that it names: BERT's MLP is `feed_forward_chunk`."""
+    """Preview `forward`, or else its body, or else the methods that it may call: BERT's MLP is `feed_forward_chunk`."""
     cls = type(module)
     pending = ["forward"] if _may_hold_chains(module) and cls.forward is not nn.Module.forward else []
     for name in pending:
@@ -209,9 +209,23 @@ def survey(module: nn.Module, site: Site, as_if_eval: bool = False) -> Iterator[
                 break
         yield method, variant
         if variant.failure:
-            for other in getattr(inspect.unwrap(function), "__code__", function.__code__).co_names:
+            for other in (*_names_in(function), *_activating_methods(module)):
                 if other not in pending and not hasattr(nn.Module, other) and _is_method(cls, other):
                     pending.append(other)
+
+
+def _names_in(function: FunctionType) -> tuple[str, ...]:
+    return getattr(inspect.unwrap(function), "__code__", function.__code__).co_names
+
+
+def _activating_methods(module: nn.Module) -> list[str]:
+    """Those that name a child without weights. Routed experts hand themselves to a function that calls such a one."""
+    weightless = {name for name, child in module.named_children() if next(child.parameters(), None) is None}
+    if not weightless or next(module.parameters(recurse=False), None) is None:
+        return []
+    methods = {name: declaration(type(module), name) for name in dir(type(module))}
+    functions = {name: unswitched(each) for name, each in methods.items() if isinstance(each, FunctionType)}
+    return [name for name, function in functions.items() if weightless.intersection(_names_in(function))]
 
 
 def _is_method(cls: type, name: str) -> bool:

@@ -85,8 +85,8 @@ class Chain:
 
     @property
     def is_bare(self) -> bool:
-        """Whether there is nothing to fuse."""
-        return len(self.nodes) == 1
+        """Whether there is nothing to fuse. `F.rms_norm` alone has casts, or on a CPU, several ops."""
+        return len(self.nodes) == 1 and self.op != "rms_norm"
 
     @property
     def is_complete(self) -> bool:

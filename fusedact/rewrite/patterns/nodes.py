@@ -164,6 +164,6 @@ def is_upstream(source: Node, node: Node) -> bool:
 
 def between(first: Node, last: Node) -> list[Node]:
     found = []
-    while (first := first.next) is not last:
+    while first is not last and (first := first.next) is not last:
         found.append(first)
     return found

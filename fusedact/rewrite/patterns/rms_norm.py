@@ -1,31 +1,69 @@
-"""RMSNorm that is spelled as arithmetic, as in Llama, Qwen, Gemma and T5, and the step that calls PyTorch's own."""
+"""RMSNorm: PyTorch's own, or spelled as arithmetic, as in Llama, Qwen, Gemma and T5."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from fusedact.compat import TRACING_TYPES, is_plain
+from fusedact.dispatch import dispatch
+from fusedact.functional.norms import autocast_widens_rms_norm, rms_norm_eps
 from fusedact.ir import LINEAR
 from fusedact.ops.base import FUSED_DTYPES
-from fusedact.policy.chains import lacks_rms_norm_kernel
+from fusedact.ops.rms_norm import RMSNorm
 from fusedact.policy.decision import refuse
-from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import arguments, mutates
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.nodes import cast_to, is_from_weights, is_number, only_user, operation, stands_for_number
 from fusedact.rewrite.patterns.parts import Draft, Operands, is_dense
-from fusedact.rewrite.patterns.step import Step
+from fusedact.rewrite.patterns.step import Attempt, Step, StepValues
 
 _EXPONENTS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 
 
-def rms_norm_at(mean: Node) -> Chain | None:
-    """`x * rsqrt(mean(x ** 2) + eps)` around this mean, with a weight and the casts on either side of that."""
+class _Core(NamedTuple):
+    """The nodes that normalise, without the casts around them."""
+
+    nodes: set[Node]
+    inputs: tuple[Node, ...]  # what they read: the input, or its casts to float32
+    operands: dict[str, Argument]
+
+
+def rms_norm_at(node: Node) -> Chain | None:
+    """The norm around this mean or this call of `F.rms_norm`, with a weight and the casts on either side of that."""
+    if (core := _call(node) or _arithmetic(node)) is None:
+        return None
+    widenings = {each for each in core.inputs if _is_private_widening(each, core.nodes)}
+    input, *others = {each.args[0] if each in widenings else each for each in core.inputs}
+    if others:
+        return None
+
+    nodes = sorted(core.nodes | widenings)
+    operands = {"input": input, "weight": None, **core.operands, "widened": bool(widenings)}
+    operands["inner_dtype"] = _take_cast(nodes)
+    product, weight = _then(nodes[-1], "mul")
+    if product is not None and operands["weight"] is None and is_from_weights(weight):
+        nodes.append(product)
+        operands |= {"outer_dtype": _take_cast(nodes), **_take_weight(nodes, weight), "weight_promotes": True}
+    chain = Chain("rms_norm", tuple(sorted(nodes)), operands)
+    return None if any(map(mutates, nodes)) or chain.obstacle() else chain
+
+
+def _call(node: Node) -> _Core | None:
+    if operation(node) != "rms_norm":
+        return None
+    given = arguments(node, ("input", "normalized_shape", "weight", "eps"))
+    operands = {name: given.get(name) for name in ("weight", "normalized_shape", "eps")}
+    return _Core({node}, (given["input"],), operands) if isinstance(given.get("input"), Node) else None
+
+
+def _arithmetic(mean: Node) -> _Core | None:
+    """`x * rsqrt(mean(x ** 2) + eps)`."""
     if operation(mean) != "mean" or not _is_over_last_axis(mean) or (squared := _squared(mean.args[0])) is None:
         return None
     total, eps = _then(mean, "add")
@@ -35,21 +73,8 @@ def rms_norm_at(mean: Node) -> Chain | None:
     normalized, scaled = _then(root, "mul" if exponent == -0.5 else "div")
     if normalized is None or not isinstance(scaled, Node) or (exponent == 0.5 and normalized.args[0] is root):
         return None
-    core = {node for node in (mean.args[0], mean, total, root, normalized) if isinstance(node, Node)}
-    widenings = {node for node in (squared, scaled) if _is_private_widening(node, core)}
-    input, other = (node.args[0] if node in widenings else node for node in (squared, scaled))
-    if input is not other:
-        return None
-
-    nodes = sorted(core | widenings)
-    operands: dict[str, Argument] = {"input": input, "eps": eps, "widened": bool(widenings)}
-    operands["inner_dtype"] = _take_cast(nodes)
-    product, weight = _then(nodes[-1], "mul")
-    if product is not None and is_from_weights(weight):
-        nodes.append(product)
-        operands |= {"weight": weight, "outer_dtype": _take_cast(nodes)}
-    chain = Chain("rms_norm", tuple(nodes), operands)
-    return None if any(map(mutates, nodes)) or chain.obstacle() else chain
+    nodes = {node for node in (mean.args[0], mean, total, root, normalized) if isinstance(node, Node)}
+    return _Core(nodes, (squared, scaled), {"eps": eps})
 
 
 def _is_over_last_axis(mean: Node) -> bool:
@@ -94,58 +119,67 @@ def _take_cast(nodes: list[Node]) -> Argument:
     return target
 
 
+def _take_weight(nodes: list[Node], weight: Argument) -> dict[str, Argument]:
+    """Append the nodes of Gemma's `1 + weight.float()`, or of as much as is there, and return their operands."""
+    adds_one = is_widened = False
+    if isinstance(weight, Node) and operation(weight) == "add" and len(weight.users) == 1 and not weight.kwargs:
+        others = [term for term in weight.args if not (is_number(term) and term == 1)]
+        if adds_one := len(weight.args) == 2 and len(others) == 1:
+            nodes.append(weight)
+            (weight,) = others
+    if isinstance(weight, Node) and (is_widened := len(weight.users) == 1 and cast_to(weight) is torch.float32):
+        nodes.append(weight)
+        weight = weight.args[0]
+    return {"weight": weight, "adds_one": adds_one, "weight_widened": is_widened}
+
+
 class RMSNormStep(Step):
     """It computes in float32 and rounds once, so its error is no larger than that of any spelling."""
 
+    def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
+        reason = refuse(0, LINEAR)  # the op's own unfused route would not round as the model does
+        return self.decline(reason) if reason else super().worthwhile(values)
+
     def draft(self, operands: Operands) -> Draft | None:
-        input, weight = operands["input"], operands.get("weight")
-        if not is_plain(input) and type(input) not in TRACING_TYPES:
-            return None
+        input, weight = operands["input"], operands["weight"]
         if not input.dim() or not input.numel() or input.stride(-1) != 1 or 0 in input.stride():
             return None
-        if weight is not None and not (is_dense(weight) and weight.shape == input.shape[-1:]):
+        row = operands.get("normalized_shape", input.shape[-1:])
+        if not isinstance(row, (tuple, list)) or not row or tuple(row) != input.shape[-len(row) :]:
+            return None
+        if weight is not None and not (is_dense(weight) and weight.shape == tuple(row)):
             return None
         if (dtype := _result_dtype(operands)) is None:
             return None
-        refusal = refuse(0, LINEAR) or lacks_rms_norm_kernel(input)
-        if STATE.logs:
-            route = "unfused" if refusal else "library"
-            log(Call(self.op, LINEAR.name, route, refusal or "torch.nn.functional.rms_norm", None))
-        operands["dtype"] = dtype
-        return None if refusal else Draft(operands, input.dtype, dtype, dtype, input.dim())
+        operands["op"] = RMSNorm(len(row), operands.get("adds_one", False), None if dtype == input.dtype else dtype)
+        return Draft(operands, input.dtype, dtype, dtype, input.dim())
 
     def call(self, operands: Operands) -> Tensor:
-        input, weight, dtype = operands["input"], operands.get("weight"), operands["dtype"]
-        # PyTorch's kernel takes one dtype. To round Gemma's float32 `1 + weight` would add to the error.
-        if dtype != input.dtype or (weight is not None and weight.dtype != input.dtype):
-            input, weight = input.float(), None if weight is None else weight.float()
-        if autocast_dtype(input) is None:
-            output = _rms_norm(input, weight, operands["eps"])
-        else:
-            with torch.autocast(input.device.type, enabled=False):  # it would make a float32 copy, which backward keeps
-                output = _rms_norm(input, weight, operands["eps"])
-        return output if output.dtype == dtype else output.to(dtype)
+        op, input = operands["op"], operands["input"]
 
+        def normalized(input: Tensor) -> Tensor:
+            eps = rms_norm_eps(input, operands["eps"])
+            return dispatch(op, None, op.arrange(input=input, weight=operands["weight"]), (eps,))
 
-def _rms_norm(input: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """Like the arithmetic, it keeps the order of the input's axes in memory. The kernel's result is contiguous."""
-    if input.is_contiguous():
-        return F.rms_norm(input, input.shape[-1:], weight, eps)
-    order = [*sorted(range(input.dim() - 1), key=input.stride, reverse=True), input.dim() - 1]
-    output = F.rms_norm(input.permute(order), input.shape[-1:], weight, eps)
-    return output.permute([order.index(axis) for axis in range(input.dim())])
+        if input.is_contiguous() or "normalized_shape" in operands:
+            return normalized(input)
+        # The arithmetic keeps the order of the input's axes in memory, where the op's result is contiguous.
+        order = [*sorted(range(input.dim() - 1), key=input.stride, reverse=True), input.dim() - 1]
+        return normalized(input.permute(order)).permute([order.index(axis) for axis in range(input.dim())])
 
 
 def _result_dtype(operands: Operands) -> torch.dtype | None:
     """That of the original code, or None if it passes through another device or a dtype that we do not know."""
-    input = operands["input"]
-    dtype = torch.float32 if operands["widened"] else input.dtype
-    if input.dtype not in FUSED_DTYPES or (dtype != torch.float32 and autocast_dtype(input) is not None):
+    input, weight, is_call = operands["input"], operands["weight"], "normalized_shape" in operands
+    dtype = torch.float32 if operands["widened"] or (is_call and autocast_widens_rms_norm(input)) else input.dtype
+    if dtype != torch.float32 and not is_call and autocast_dtype(input) is not None:
         return None  # autocast would widen some of the arithmetic
-    for name in ("inner_dtype", "weight", "outer_dtype"):
-        if (value := operands.get(name)) is not None:
-            given = value.dtype if isinstance(value, Tensor) and value.device == input.device else value
-            if not isinstance(given, torch.dtype) or given not in FUSED_DTYPES:
-                return None
-            dtype = torch.float32 if name == "weight" and given != dtype else given
-    return dtype
+    given = [input, weight, operands["inner_dtype"], operands.get("outer_dtype")]
+    dtypes = [each.dtype if isinstance(each, Tensor) and each.device == input.device else each for each in given]
+    if not all(each is None or (isinstance(each, torch.dtype) and each in FUSED_DTYPES) for each in dtypes):
+        return None
+    _, of_weight, inner, outer = dtypes
+    dtype = inner or dtype
+    if operands.get("weight_promotes") and (operands["weight_widened"] or of_weight != dtype):
+        dtype = torch.float32
+    return outer or dtype

@@ -28,8 +28,9 @@ from fusedact.rewrite.patterns.parts import Draft, Operands, Part, is_dense
 
 StepValues = Sequence[Any]  # those of `Step.arguments`, in one call
 
+_SIZES = tuple, list, torch.Size
 # A DTensor or a quantised weight must see the calls that its author expects.
-PLAIN = frozenset([Tensor, nn.Parameter, type(None), bool, float, int, torch.dtype, *compat.TRACING_TYPES])
+PLAIN = frozenset([Tensor, nn.Parameter, type(None), bool, float, int, torch.dtype, *_SIZES, *compat.TRACING_TYPES])
 
 observer: ContextVar[Callable[[Step, Callable[[], Tensor]], Tensor] | None] = ContextVar("observer", default=None)
 

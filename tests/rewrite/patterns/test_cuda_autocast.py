@@ -139,6 +139,7 @@ def normalized(x):
 RMS_NORMS = {
     "llama": lambda self, x: self.weight * normalized(x.float()).to(x.dtype),
     "gemma": lambda self, x: (normalized(x.float()) * (1 + self.weight.float())).type_as(x),
+    "call": lambda self, x: F.rms_norm(x, (8,), self.weight.to(x.dtype)),
     "without casts": lambda self, x: self.weight * normalized(x),
 }
 
@@ -148,21 +149,20 @@ RMS_NORMS = {
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_rms_norm(name, dtype, weight_dtype):
     model = net(RMS_NORMS[name], weight=nn.Parameter(torch.ones(8, dtype=weight_dtype)))
-    with fusedact.record() as calls:
-        fused_ops(model, torch.randn(8, 8, dtype=dtype))
-    assert [call.route for call in calls] == ["library"] * ((name, dtype) != ("without casts", torch.bfloat16))
+    is_widened_in_part = (name, dtype) == ("without casts", torch.bfloat16)
+    assert fused_ops(model, torch.randn(8, 8, dtype=dtype)) == ["rms_norm"] * (not is_widened_in_part)
 
 
-def test_rms_norm_keeps_no_float32_copy(monkeypatch):
-    """Without a GPU, PyTorch's kernel turns into arithmetic, so look at the dtype in which it is run."""
-    dtypes, rms_norm = set(), F.rms_norm
+@pytest.mark.parametrize("name", ["llama", "gemma", "call"])
+def test_rms_norm_keeps_no_float32_copy(name):
+    model = fusedact.fuse(net(RMS_NORMS[name], weight=nn.Parameter(torch.ones(8))))
+    x, read = torch.randn(4, 8, dtype=torch.bfloat16), []
 
-    def spy(*args, **kwargs):
-        output = rms_norm(*args, **kwargs)
-        dtypes.add(output.dtype)
-        return output
+    class Inputs(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            read.extend(args[:1] if function.namespace == "fusedact" else [])
+            return function(*args, **kwargs or {})
 
-    monkeypatch.setattr(F, "rms_norm", spy)
-    model = net(RMS_NORMS["llama"], weight=nn.Parameter(torch.ones(8, dtype=torch.bfloat16)))
-    fused_ops(model, torch.randn(8, 8, dtype=torch.bfloat16))
-    assert dtypes == {torch.bfloat16}
+    with Inputs():
+        model(x)
+    assert [id(each) for each in read] == [id(x)]

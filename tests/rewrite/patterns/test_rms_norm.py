@@ -1,12 +1,13 @@
-"""RMSNorm that is spelled as arithmetic."""
+"""RMSNorm, spelled as arithmetic or as PyTorch's own."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fusedact
 from tests.rewrite.compare import assert_same, net, on_routes, patterns, twins
-from tests.rewrite.freeze.models import operators
+from tests.support.harness import saved_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse found nothing")
 
@@ -32,6 +33,8 @@ SPELLINGS = {
     "division": lambda x, weight: x / ((x * x).mean(dim=-1, keepdim=True) + 1e-3).sqrt() * weight,
     "gemma 3n": lambda x, weight: (with_pow(x.float()) * weight.float()).type_as(x),
     "half power": lambda x, weight: x / (x.square().mean(-1, keepdim=True) + 1e-3) ** 0.5 * weight,
+    "call": lambda x, weight: F.rms_norm(x, (64,), weight.to(x.dtype), 1e-3),
+    "widened call": lambda x, weight: torch.rms_norm(x.float(), x.shape[-1:], eps=1e-3).type_as(x) * weight,
     "no weight": lambda x, weight: normalized(x.float()).type_as(x),
 }
 
@@ -53,7 +56,9 @@ def test_spellings(name):
 def test_error_is_no_larger_than_the_originals(name, weight_dtype):
     fused, plain = twins(norm(SPELLINGS[name]).to(weight_dtype))
     x = torch.randn(200, 64).bfloat16()
-    weight = {"gemma": 1 + plain.weight.double(), "no weight": 1}.get(name, plain.weight.double())
+    weight = {"gemma": 1 + plain.weight.double(), "call": plain.weight.to(x.dtype), "no weight": 1}.get(
+        name, plain.weight.double()
+    )
     exact = normalized(x.double()) * weight
     with fusedact.record() as calls:
         actual, expected = fused(x), plain(x)
@@ -77,6 +82,7 @@ def test_error_is_no_larger_than_the_originals(name, weight_dtype):
         lambda x, w: w * normalized(x).to(torch.int8),
         lambda x, w: w[:, None] * normalized(x),
         lambda x, w: w * normalized(x.double()),
+        lambda x, w: F.rms_norm(x.double(), (64,), w.double()),
     ],
 )
 @torch.no_grad()
@@ -84,12 +90,13 @@ def test_near_misses_keep_their_meaning(function):
     assert assert_same(*twins(norm(function)), torch.randn(64, 64)) == []
 
 
-def test_a_norm_without_parameters_under_a_parent_that_cannot_be_traced():
+@pytest.mark.parametrize("child", [net(lambda self, x: with_pow(x.float()).type_as(x)), nn.RMSNorm(64)])
+def test_a_norm_under_a_parent_that_cannot_be_traced(child):
     def forward(self, x):
         with torch.enable_grad():
             return self.norm(x)
 
-    model = net(forward, norm=net(lambda self, x: with_pow(x.float()).type_as(x)))
+    model = net(forward, norm=child)
     assert assert_same(*twins(model), torch.randn(5, 64)) == ["rms_norm"]
 
 
@@ -100,19 +107,47 @@ def test_transposed_heads_keep_their_strides():
     assert fused(x).stride() == plain(x).stride() == x.stride()
 
 
+@pytest.mark.parametrize("shape", [(64,), (3, 64)], ids=str)
+@pytest.mark.parametrize("affine", [True, False])
+def test_pytorchs_module(shape, affine):
+    fused, plain = twins(nn.Sequential(nn.RMSNorm(shape, elementwise_affine=affine)))
+    x = torch.randn(2, 3, 5, 64).transpose(1, 2) / 1000  # so small that the default eps counts
+    assert assert_same(fused, plain, x) == ["rms_norm"]
+    assert fused(x).stride() == plain(x).stride()
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        fused(torch.randn(3, 63))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x, w: normalized(x) * (2 + w), lambda x, w: normalized(x) * torch.add(1, w, alpha=3)]
+)
+def test_other_sums_stay_outside(function):
+    assert assert_same(*twins(norm(function)), torch.randn(5, 64)) == ["rms_norm"]
+
+
 @on_routes("auto")
-def test_sixteen_bits_stay_as_they_are_on_a_cpu():
+@pytest.mark.parametrize("name", ["llama", "gemma", "t5", "widened call"])
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+def test_a_cpu_keeps_only_the_input_and_the_weight_itself(name, weight_dtype):
+    fused, _ = twins(norm(SPELLINGS[name]).to(weight_dtype))
+    x = torch.randn(256, 64).bfloat16().requires_grad_()
+    saved, _ = saved_tensors(lambda: fused(x))
+    large = {tensor.data_ptr() for tensor in saved if tensor.size(-1) == 64}
+    assert large == {x.data_ptr(), fused.weight.data_ptr()}
+
+
+@on_routes("unfused")
+def test_the_unfused_route_rounds_as_the_model_does():
     fused, plain = twins(norm(SPELLINGS["llama"]).bfloat16())
-    x = torch.randn(5, 64).bfloat16()
+    x = torch.randn(256, 64).bfloat16()
     assert torch.equal(fused(x), plain(x))
-    assert [chain.route for chain in fusedact.explain(fused, x).fused] == ["unfused"]
 
 
 @on_routes("auto")
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.parametrize("shape", [(1, 256, 64), (1, 1, 64), (64,), (0, 64), (3, 1)], ids=str)
-def test_a_call_that_nothing_records(name, shape):
+@pytest.mark.parametrize("shape", [(1, 256, 64), (1, 1, 64), (64,), (0, 64)], ids=str)
+def test_a_cpu_leaves_the_tiny_ones_alone(name, shape):
     fused, plain = twins(norm(SPELLINGS[name]))
-    x = torch.randn(shape)
+    x = torch.randn(shape, requires_grad=True)
     torch.testing.assert_close(fused(x), plain(x))
-    assert ("aten::rms_norm" in operators(fused, x)) == (shape == (1, 256, 64))  # a CPU leaves the tiny ones alone
+    assert ("Fused" in fused(x).grad_fn.name()) == (shape == (1, 256, 64))
