@@ -28,6 +28,7 @@ from fusedact.bench.case import (
     convolution,
     head_and_loss,
     linear,
+    lora,
     norm,
     other_convolution,
     rms_norm,
@@ -140,6 +141,8 @@ def cases(full: bool) -> list[KernelCase]:
             experimental=True,
         ),
         pingpong("ping-pong 1x1 with a skip", layer=expansion, dtype=half, training=False),
+        tma("TMA adapter", layer=lora("", rows, depth, width, 16, "gelu")),
+        KernelCase("adapter of rank 4", ("matmul_pointer",), lora("", rows, depth, width, 4, "silu"), half),
         KernelCase("pointer matmul", ("matmul_pointer",), batched, half),
         KernelCase(
             "pointer matmul, split K",

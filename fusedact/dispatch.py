@@ -40,6 +40,7 @@ from fusedact.ir import Operand
 from fusedact.ir.layout import VECTOR_BYTES
 from fusedact.ops.base import FUSED_DTYPES, Op
 from fusedact.ops.block import Block
+from fusedact.ops.lora import Lora
 from fusedact.ops.pointwise import GATED_ACTIVATION
 from fusedact.policy.decision import Decision
 from fusedact.policy.device import STAND_INS
@@ -193,20 +194,20 @@ def _divided_for_checkpoint(
 ) -> Tensor | None:
     """The result from smaller ops, if a checkpoint is watching that keeps, repeats or skips only whole ones.
 
-    It can skip a block's last layer only if that is an op of its own. A selective checkpoint knows an op only by
-    PyTorch's name for it, so it would repeat our products, and move a BatchNorm's statistics twice. It might also keep
-    an activation's result that its policy meant to repeat, and then refuse to let the model edit that in place. The
-    gating ends in a multiplication, like PyTorch's, and stays whole.
+    It can skip a block's last layer, or an adapter's base, only if that is an op of its own. A selective checkpoint
+    knows an op only by PyTorch's name for it, so it would repeat our products, and move a BatchNorm's statistics twice.
+    It might also keep an activation's result that its policy meant to repeat, and then refuse to let the model edit
+    that in place. The gating ends in a multiplication, like PyTorch's, and stays whole.
     """
     checkpoint = None if op is GATED_ACTIVATION else watching_checkpoint()
-    if checkpoint is None or (checkpoint == "compiled" and not isinstance(op, Block)):
+    if checkpoint is None or (checkpoint == "compiled" and not isinstance(op, Block | Lora)):
         return None
     activation, operands = resolve(activation), _autocast(op, operands)
     op.check(activation, operands)
     if isinstance(op, Block):
         return op.layer_by_layer(activation, operands, dispatch)
     if STATE.logs:
-        reason = "a selective checkpoint's policy must see PyTorch's own op"
+        reason = f"a {checkpoint} checkpoint's policy must see PyTorch's own op"
         log(Call(op.name, activation.name, "unfused", reason, None))
     return op.reference(activation, *operands, *numbers)
 

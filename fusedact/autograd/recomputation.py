@@ -19,8 +19,6 @@ from fusedact.backends.candidate import Halves
 from fusedact.ir import RESULT
 from fusedact.ir.backward import Named
 from fusedact.ops.base import Argument
-from fusedact.ops.block import Block
-from fusedact.ops.block_backward import HIDDEN
 from fusedact.policy.plan import Plan
 
 Run = Callable[..., Tensor]
@@ -56,7 +54,7 @@ class _Finish(torch.autograd.Function):
 
 
 def stopping_early(run: Run, plan: Plan, halves: Halves) -> Run:
-    """`run` for a recomputation, which may skip the last product. The `halves` are called only if the op is a block."""
+    """`run` for a recomputation, which may skip the last product. The `halves` are called only if the op has them."""
     problem = plan.problem
     needed = {name for name in problem.written if name in plan.saved}
 
@@ -68,11 +66,11 @@ def stopping_early(run: Run, plan: Plan, halves: Halves) -> Run:
         with torch.no_grad():
             computed = halves.first(*arguments)
         placeholder, *_ = _Save.apply(computed, plan, *arguments)
-        return _Finish.apply(placeholder, partial(halves.last, computed[HIDDEN], *arguments))
+        hidden, *_ = computed.values()
+        return _Finish.apply(placeholder, partial(halves.last, hidden, *arguments))
 
     if not plan.saved or not problem.op.has_products or len(problem.op.results) > 1:
         return run
     if not needed:
         return whole_op_last
-    is_block = isinstance(problem.op, Block) and needed.issubset(problem.op.first_outputs(problem))
-    return last_layer_last if is_block else run
+    return last_layer_last if needed.issubset(problem.op.first_outputs(problem)) else run

@@ -25,7 +25,6 @@ from fusedact.backends.vendor import cudnn
 from fusedact.ir import Operand
 from fusedact.ir.layout import Layout, conform
 from fusedact.ops.base import FUSED_DTYPES, Argument, Op, Problem, picker
-from fusedact.ops.block import Block
 from fusedact.ops.table import OPS, Family
 from fusedact.policy.decision import Decision, choose
 from fusedact.policy.options import STATE, log
@@ -33,7 +32,6 @@ from fusedact.policy.plan import Plan
 from fusedact.policy.routing import allows_tf32, needs_grad
 from fusedact.version import __version__
 
-_BLOCKS = {name: op for name, op in OPS.items() if isinstance(op, Block)}
 _DTYPES = (*FUSED_DTYPES, torch.int64)
 _library = torch.library.Library("fusedact", "DEF")
 
@@ -90,10 +88,10 @@ def call_registered(op: Op, activation: Activation, route: str, *arguments: Argu
 
 
 def registered_halves(problem: Problem, route: str) -> Halves:
-    """A block's halves, as a dispatch mode sees them. They have no gradients of their own."""
+    """An op's halves, as a dispatch mode sees them. They have no gradients of their own."""
     op, half = problem.op, torch.ops.fusedact.block_half
     settings = _settings(op, problem.activation, [], list(problem.needs_grad), route)
-    names = op.first_outputs(problem) if isinstance(op, Block) else {}
+    names = op.first_outputs(problem)
     return Halves(
         first=lambda *operands: dict(zip(names, half(op.name, None, operands, *settings))),
         last=lambda hidden, *operands: half(op.name, hidden, operands, *settings)[0],
@@ -246,7 +244,7 @@ def _backward_flops(
 
 
 def _register_half() -> None:
-    """Without `hidden`, the op is a block's first half. With it, it is the last."""
+    """Without `hidden`, the op is another's first half. With it, it is the last."""
 
     def parse(name: str, operands: Sequence[Tensor], rest: Sequence[Argument], describe: Describe) -> Problem:
         layouts = [None if operand is None else describe(operand) for operand in operands]
@@ -260,13 +258,13 @@ def _register_half() -> None:
 
     def fake(name: str, hidden: Tensor | None, operands: Sequence[Tensor], *rest: Argument) -> list[Tensor]:
         problem = parse(name, operands, rest, Layout.shaped_like)
-        layouts = _BLOCKS[name].first_outputs(problem).values() if hidden is None else [problem.result]
+        layouts = problem.op.first_outputs(problem).values() if hidden is None else [problem.result]
         return [layout.empty(problem.device) for layout in layouts]
 
     def flops(name: str, hidden: Tensor | None, operands: Sequence[Tensor], *rest: Argument, **_: object) -> float:
-        block, problem = _BLOCKS[name], parse(name, operands, rest, Layout.shaped_like)
-        last = block.down.work(block.last(problem)).flops
-        return block.work(problem).flops - last if hidden is None else last
+        problem = parse(name, operands, rest, Layout.shaped_like)
+        last = problem.op.last_half_flops(problem)
+        return problem.op.work(problem).flops - last if hidden is None else last
 
     _library.define(f"block_half(str op, Tensor? hidden, Tensor?[] operands, {_SETTINGS}) -> Tensor[]")
     _library.impl("block_half", forward, "CompositeExplicitAutograd")

@@ -56,10 +56,10 @@ class Candidate(Generic[Planned]):
 
 
 class Halves(NamedTuple):
-    """A block's forward, cut before its last layer."""
+    """A forward, cut where it has computed all that backward reads: a block's, before its last layer."""
 
-    first: Callable[..., Named]  # from the arguments to the last layer's input and the hidden outputs so far
-    last: Callable[..., Tensor]  # from that input and the arguments to the result
+    first: Callable[..., Named]  # from the arguments to the op's `first_outputs`
+    last: Callable[..., Tensor]  # from the first of those and the arguments to the result
 
 
 class Forward(NamedTuple):

@@ -37,7 +37,7 @@ class Case:
         """Random, with weights scaled so that every layer's output has unit variance."""
         generator, tensors = torch.Generator(device).manual_seed(0), {}
         for name, shape in self.shapes.items():
-            fan_in = math.prod(shape[1:]) if "weight" in name else shape[-2] if name == "other" else 1
+            fan_in = math.prod(shape[1:]) if "weight" in name or "lora" in name else shape[-2] if name == "other" else 1
             tensor = torch.randn(shape, device=device, generator=generator).mul_(fan_in**-0.5).to(dtype)
             channels_last = self.channels_last and len(shape) == 4
             tensors[name] = tensor.to(memory_format=torch.channels_last) if channels_last else tensor
@@ -98,6 +98,12 @@ def _conv2d(input: Tensor, weight: Tensor, **arguments: Any) -> Tensor:
     return F.conv2d(input, weight, groups=input.shape[1] // weight.shape[1], **arguments)
 
 
+def _lora_linear(
+    act: Pointwise, input: Tensor, weight: Tensor, bias: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: float
+) -> Tensor:
+    return act(F.linear(input, weight, bias) + F.linear(F.linear(input, lora_a), lora_b) * scaling)
+
+
 def _mlp(
     act: Pointwise,
     input: Tensor,
@@ -135,6 +141,7 @@ _EAGER: dict[str, Callable[..., Tensor]] = {
     "matmul": lambda act, input, other, bias: act(input @ other + bias),
     "bias_activation": lambda act, input, bias: act(input + bias),
     "gated_activation": lambda act, gate, up: act(gate) * up,
+    "lora_linear": _lora_linear,
     "mlp": _mlp,
     "gated_mlp": _gated_mlp,
 }
@@ -149,6 +156,12 @@ def head_and_loss(name: str, rows: int, features: int, classes: int, cap: int | 
     shapes = {"input": (rows, features), "weight": (classes, features)}
     label = f"{name} {rows}x{features} to {classes}" + ", capped" * bool(cap)
     return LossCase(label, "linear_cross_entropy", "tanh" if cap else "linear", shapes, {"output_scale": cap})
+
+
+def lora(name: str, rows: int, inner: int, outer: int, rank: int, activation: str) -> Case:
+    base = linear(name, rows, inner, outer, activation)
+    shapes = {**base.shapes, "lora_a": (rank, inner), "lora_b": (outer, rank)}
+    return Case(f"{base.name}, rank {rank}", "lora_linear", activation, shapes, {"scaling": 2})
 
 
 def block(

@@ -12,7 +12,7 @@ from rich.table import Column, Table
 
 import fusedact
 from fusedact.bench.accuracy import against_float64, on_the_triton_route
-from fusedact.bench.case import Case, block, convolution, head_and_loss, linear, norm, other_convolution, rms_norm
+from fusedact.bench.case import Case, block, convolution, head_and_loss, linear, lora, norm, other_convolution, rms_norm
 from fusedact.bench.harness import machine
 from fusedact.language import UNUSABLE
 from fusedact.triton_kernels.common.tiling import RULES, Choice
@@ -42,6 +42,7 @@ def cases(gpu: bool) -> list[Case]:
         norm("training", (4, 24, 6, 6), "silu", channels_last=True, residual=True),
         norm("3 groups,", (2, 12, 5, 7), "gelu", channels_last=False, groups=3),
         rms_norm(70, 90, "silu"),
+        lora("lora_linear", rows, 128, 256, 16, "gelu"),
         block("mlp", rows, 64, 256, "gelu_tanh"),
         block("gated_mlp", rows, 64, 256, "silu", gated=True),
         head_and_loss("linear_cross_entropy", 24, 32, 4500, cap=2),

@@ -17,6 +17,7 @@ from fusedact.functional.convolutions import (
     depthwise_conv2d,
 )
 from fusedact.functional.layers import apply_activation, bias_activation, linear, matmul
+from fusedact.functional.lora import lora_linear
 from fusedact.functional.losses import linear_cross_entropy
 from fusedact.functional.norms import batch_norm, group_norm, rms_norm
 
@@ -36,6 +37,7 @@ __all__ = [
     "group_norm",
     "linear",
     "linear_cross_entropy",
+    "lora_linear",
     "matmul",
     "mlp",
     "rms_norm",

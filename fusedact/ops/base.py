@@ -103,7 +103,7 @@ Backward = Callable[[Named, Named], Named]
 class Work(NamedTuple):
     """What the policy is told about a forward call."""
 
-    kind: str  # "matmul", "1x1 convolution", "convolution", "depthwise", "norm", "loss" or "pointwise"
+    kind: str  # "matmul", "1x1 convolution", "convolution", "depthwise", "lora", "norm", "loss" or "pointwise"
     flops: float
     bytes: float  # the least that must move
     tail_bytes: float  # the size of the tensor that the epilogue works on
@@ -259,6 +259,13 @@ class Op(ABC):
     def spent(self, problem: Problem) -> list[str]:
         """The saved outputs that the fused backward overwrites. It gets copies if anything may read them again."""
         return []
+
+    def first_outputs(self, problem: Problem) -> dict[str, Layout]:
+        """What the first half of forward computes, if it has halves. The last half reads the first of these."""
+        return {}
+
+    def last_half_flops(self, problem: Problem) -> float:
+        return 0
 
     def backward_flops(self, problem: Problem) -> float:
         return self.work(problem).flops * sum(name in problem.wanted for name in self.factors)

@@ -72,6 +72,9 @@ class Block(Op):
         kept = [branch for branch in self.branches if branch in problem.written]
         return dict.fromkeys([HIDDEN, *kept], hidden_layout(problem))
 
+    def last_half_flops(self, problem: Problem) -> float:
+        return self.down.work(self.last(problem)).flops
+
     def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
         def result(layer: Matmul, input: Shape, source: str) -> Shape:
             weight = shapes[layer.weight]
@@ -166,7 +169,8 @@ class Block(Op):
             self.middle(problem.activation, owns_gradient=owns_dy),
             wanted=dict.fromkeys(whole, hidden_layout(problem)) | biases,
             reads=[name for name in (GATE, UP, HIDDEN) if name in problem.written],
-            biases={branch: layers[branch].bias for branch in self.trained_branches(wanted)},
+            branches=self.trained_branches(wanted),
+            biases={branch: layer.bias for branch, layer in layers.items()},
         )
 
     def backward(self, problem: Problem, kernels: BlockKernels | None = None) -> Backward:

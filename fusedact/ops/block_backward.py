@@ -26,19 +26,25 @@ class MiddleBackward(EpilogueBackward):
     owns_dy = True
 
     def __init__(
-        self, epilogue: Epilogue, wanted: Mapping[str, Layout], reads: Iterable[str], biases: Mapping[str, str]
+        self,
+        epilogue: Epilogue,
+        wanted: Mapping[str, Layout],
+        reads: Iterable[str],
+        branches: Sequence[str],
+        biases: Mapping[str, str],
     ) -> None:
-        """`biases` has the name of the bias of each branch that needs a gradient."""
+        """`branches` are the values that need a gradient. `biases` has the name of the bias in each, if it has one."""
         super().__init__(epilogue, wanted, reads)
-        self.biases = biases
+        self.branches, self.biases = branches, biases
 
     def walk(self, dy: T, saved: Mapping[str, T], extra: Mapping[str, T]) -> Iterator[tuple[str, T]]:
         values = Values(self.epilogue, saved)
-        gradients = walk_back(values, dy, self.biases, extra)
+        gradients = walk_back(values, dy, self.branches, extra)
         del dy  # the walk frees it
         for branch, gradient in gradients:
             yield branch, gradient
-            yield self.biases[branch], gradient
+            if branch in self.biases:
+                yield self.biases[branch], gradient
         if HIDDEN in self.wanted:
             yield HIDDEN, values[HIDDEN]
 

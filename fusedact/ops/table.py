@@ -5,6 +5,7 @@ from __future__ import annotations
 from fusedact.ops.base import Op
 from fusedact.ops.block import GATED_MLP, MLP
 from fusedact.ops.convolution import DEPTHWISE_CONV2D, TORCH_CONVOLUTIONS, ConvolutionKind
+from fusedact.ops.lora import LORA_DOWN, LORA_LINEAR, LORA_UPDATE
 from fusedact.ops.loss import CrossEntropy, LinearCrossEntropy
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
 from fusedact.ops.norm import BatchNorm, GroupNorm
@@ -26,6 +27,9 @@ _FAMILIES: list[Family] = [
     GATED_MLP,
     CrossEntropy,
     LinearCrossEntropy,
+    LORA_LINEAR,
+    LORA_UPDATE,
+    LORA_DOWN,
     BatchNorm,
     GroupNorm,
     RMSNorm,

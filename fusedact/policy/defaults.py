@@ -229,6 +229,9 @@ KERNEL_RULES = (
 # In training, working in place saves only one allocation. It has to be one so large that glibc maps it afresh.
 _FRESH_BYTES = 2**25
 
+# Of a layer's result. An adapter's Function replaces a dozen of autograd's nodes, so it repays its Python early.
+SMALLEST_ADAPTED_BYTES = 2**17
+
 
 def avoided_ops(problem: Problem, work: Work) -> int:
     """The pointwise ops whose new tensor is avoided. One must make the result, and training may keep another's."""

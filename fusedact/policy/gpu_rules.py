@@ -115,6 +115,8 @@ def route(problem: Problem, work: Work, gpu: Gpu, library: Forward) -> tuple[str
     """The route, and the reason for it. `library` is the best of that route."""
     if not work.tail_ops and not work.output_ops:
         return "unfused", "fusing would save no work"
+    if work.kind == "lora":
+        return _adapters_route(problem, gpu, library)
     share = _share_of_eagers_time(problem, work, gpu, library)
     if share > (_PRICE_OF_MEMORY if problem.training and work.saves_memory else 1):
         return "unfused", "the call is so small that fusing would only add host time"
@@ -135,6 +137,14 @@ def route(problem: Problem, work: Work, gpu: Gpu, library: Forward) -> tuple[str
         if is_bound_by_memory and has_wide_loads and 2 * moved <= work.bytes + 2 * work.tail_bytes:
             return "triton", "it is bound by memory, and our kernel moves at most half the bytes"
     return "library", "the vendor's product and one pass move no more bytes than PyTorch's ops"
+
+
+def _adapters_route(problem: Problem, gpu: Gpu, library: Forward) -> tuple[str, str]:
+    """No call is too small: the launches that it saves outweigh its Python. The thin product is bound by memory."""
+    kernel = triton.kernel(problem, gpu) if library.passes else None
+    if kernel is not None and kernel.tilings and all(tiling.vectorized for tiling in kernel.tilings):
+        return "triton", "our kernel for the adapter's product moves at most half the bytes"
+    return "library", "the adapter's product adds to the base's in place"
 
 
 def prefers_own_gradients(problem: Problem, forward: Winner, *, forced: bool) -> bool:

@@ -10,7 +10,7 @@ from fusedact.backends.candidate import PYTORCH, TRITON, Candidate, Forward, Pla
 from fusedact.backends.problem import VendorProblem
 from fusedact.ops.base import Backward, Problem
 from fusedact.policy import gpu_rules
-from fusedact.policy.defaults import KERNEL_RULES, ROUTE_RULES, avoided_ops
+from fusedact.policy.defaults import KERNEL_RULES, ROUTE_RULES, SMALLEST_ADAPTED_BYTES, avoided_ops
 from fusedact.policy.rule import KernelRule, this_processor
 from fusedact.triton_kernels.common.launch import Gpu
 
@@ -37,6 +37,8 @@ def default_route(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
     last = (best.second_product, best.name.second_kernel) if best.second_product else (best.product, best.name.kernel)
     if (faster := deciding_rule(*last)) and faster.takes_route:
         return "library", "it has a faster matmul than PyTorch's default on this processor"
+    if work.kind == "lora" and work.tail_bytes >= SMALLEST_ADAPTED_BYTES:
+        return "library", "the adapter's product adds to the base's in place"
     for rule in ROUTE_RULES:
         if rule.applies(problem, work):
             return "library", rule.reason

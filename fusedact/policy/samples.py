@@ -14,6 +14,7 @@ from fusedact.ir import Add
 from fusedact.ir.backward import Named
 from fusedact.ir.layout import Layout
 from fusedact.ops.base import Argument, Op, Problem
+from fusedact.ops.lora import Lora
 from fusedact.ops.norm_base import RUNNING, Norm
 from fusedact.ops.rms_norm import RMSNorm
 
@@ -187,6 +188,18 @@ def _depth(problem: Problem) -> int:
 def particular(op: Op, problem: Problem, noise: Callable[[int], Tensor]) -> dict[str, Argument]:
     """The arguments that a family of ops draws by a rule of its own. `noise` gives so many standard normal values."""
     return {}
+
+
+@particular.register
+def _of_lora(op: Lora, problem: Problem, noise: Callable[[int], Tensor]) -> dict[str, Argument]:
+    """The adapter adds an eighth of one input to each output, so the sum is as exact as the base's result."""
+    operands, drawn = problem.operands, {}
+    for name, value in ("lora_a", 1.0), ("lora_b", 0.25):
+        matrix = noise(operands[name].numel).view(operands[name].shape)
+        drawn[name] = laid_out(
+            (matrix == matrix.amax(1, keepdim=True)) * value if matrix.numel() else matrix, operands[name]
+        )
+    return drawn | {"scaling": zeros(operands["scaling"], problem.device).fill_(0.5)}
 
 
 @particular.register

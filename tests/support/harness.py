@@ -45,6 +45,19 @@ def linear(input, weight, bias=None, **rest):
     return epilogue(F.linear(input, weight), bias, **rest)
 
 
+def lora_update(input, base, lora_a, lora_b, *, scaling=1.0, bias=None, lora_bias=None, **rest):
+    update = F.linear(F.linear(input.to(lora_a.dtype), lora_a), lora_b, lora_bias) * scaling
+    return epilogue((base + update).to(base.dtype), bias, **rest)
+
+
+def lora_linear(input, weight, bias, lora_a, lora_b, **rest):
+    return lora_update(input, F.linear(input, weight), lora_a, lora_b, bias=bias, **rest)
+
+
+def lora_down(input, up, *, activation=None, **rest):
+    return lora_linear(gated_activation(input, up, activation=activation), **rest)
+
+
 def matmul(input, other, bias=None, **rest):
     return epilogue(input @ other, bias, **rest)
 

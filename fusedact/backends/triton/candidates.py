@@ -7,11 +7,12 @@ from functools import partial
 
 from fusedact.backends import losses, rms_norm
 from fusedact.backends.candidate import TRITON, Candidate, Forward, Winner
-from fusedact.backends.triton import blocks, layers, norms
+from fusedact.backends.triton import blocks, layers, lora, norms
 from fusedact.backends.vendor import candidates as vendor
 from fusedact.ops.base import Backward, Problem
 from fusedact.ops.block import Block
 from fusedact.ops.layer import Layer
+from fusedact.ops.lora import Lora
 from fusedact.ops.loss import Loss
 from fusedact.ops.norm_base import Norm
 from fusedact.ops.rms_norm import RMSNorm
@@ -61,6 +62,8 @@ def kernel(problem: Problem, gpu: Gpu, choice: Choice = RULES) -> Kernel | None:
     """Our kernel for the problem's first product, if we have one."""
     if isinstance(problem.op, Block):
         return blocks.kernel(problem.op, problem, gpu, choice)
+    if isinstance(problem.op, Lora):
+        return lora.kernel(problem.op, problem, gpu, choice)
     return layers.kernel(problem.op, problem, gpu, choice) if isinstance(problem.op, Layer) else None
 
 
@@ -93,7 +96,9 @@ def _choices(problem: Problem, gpu: Gpu) -> Iterator[Choice]:
 
 def _forward(problem: Problem, gpu: Gpu, choice: Choice) -> Forward:
     planned = kernel(problem, gpu, choice)
-    assert planned is not None and isinstance(problem.op, Block | Layer)
+    assert planned is not None and isinstance(problem.op, Block | Layer | Lora)
+    if isinstance(problem.op, Lora):
+        return lora.forward(problem.op, problem, planned)
     if isinstance(problem.op, Block):
         return blocks.forward(problem.op, problem, gpu, planned)
     return layers.forward(problem.op, problem, planned)

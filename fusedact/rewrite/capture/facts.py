@@ -97,7 +97,7 @@ def infer(node: Node, facts_of: Callable[[Node], Facts], guards: Guards) -> Fact
     if cast := _cast(node, name):
         return replace(operands[0], dtype=Fact(cast)) if operands[0].device else None
     facts = Facts(guards, _dtype(node, name, operands, device, guards), _rank(node, name, operands), device)
-    return facts if facts.dtype or facts.rank else None
+    return facts if facts.dtype or facts.rank or facts.device else None
 
 
 def _common(facts: Sequence[Fact[Value] | None]) -> Fact[Value] | None:

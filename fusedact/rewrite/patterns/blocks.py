@@ -11,12 +11,13 @@ from fusedact.rewrite.capture.graph import unpack
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.layers import LayerNode
+from fusedact.rewrite.patterns.lora import layer_source
 from fusedact.rewrite.patterns.nodes import only_user, operation, users
 from fusedact.rewrite.patterns.rules import ActivationPart
 from fusedact.rewrite.patterns.spelling import spellings
 
 _SPLITS = ("chunk", "split", "tensor_split")
-_ADJUSTMENTS = ("add", "clamp", "to")  # LoRA's sum and its cast, and the limits of gpt-oss's experts
+_ADJUSTMENTS = ("add", "clamp", "to")  # a bias, a cast, and the limits of gpt-oss's experts
 _BLOCK_STAGES = {"permute", "output_scale", "output_residual"}
 
 # The names that `mlp` and `gated_mlp` give to each layer's weight and bias.
@@ -28,14 +29,12 @@ BLOCK_OPERANDS = {
 
 def _source(node: Argument) -> Argument:
     """What a projection reads. A gated block's two projections read the same thing."""
-    while isinstance(node, Node) and operation(node) in _ADJUSTMENTS and node.args:
-        node = node.args[0]
+    if (source := layer_source(node)) is not None:
+        return source
     if not isinstance(node, Node):
         return None
-    if layer := LayerNode.at(node):
-        return layer.input if layer.op == "linear" else None
-    if node.meta.get("layer"):  # a child that we cannot see into, such as a quantised layer
-        return node.args[1] if len(node.args) == 2 else None
+    if operation(node) in _ADJUSTMENTS and node.args:
+        return _source(node.args[0])
     if operation(node) != "getitem":
         return None
     whole, index = node.args

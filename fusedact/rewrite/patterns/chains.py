@@ -60,8 +60,8 @@ class Chain:
 
     @property
     def halves(self) -> tuple[Node, ...]:
-        """The gate and up projections of a gated_activation."""
-        halves = self.operands.values() if self.op == "gated_activation" else ()
+        """The gate and up projections, where the chain starts after them."""
+        halves = map(self.operands.get, ("input", "up")) if self.op in ("gated_activation", "lora_down") else ()
         return tuple(half for half in halves if isinstance(half, Node))
 
     @property
@@ -107,7 +107,8 @@ class Chain:
 
     def readers(self) -> list[tuple[Node, Node]]:
         """Each value that fusion removes, with each node that reads its rank, shape or dtype."""
-        return [(node, user) for node in self.nodes[:-1] for user in node.users if reads(user)]
+        found = [(node, user) for node in self.nodes[:-1] for user in node.users if reads(user)]
+        return [(node, user) for node, user in found if user not in self.nodes]
 
     def input_stands_in(self, node: Node, reader: Node) -> bool:
         """Whether the reader would learn the same from the chain's input as from `node`."""
@@ -119,7 +120,9 @@ class Chain:
         return len(self.head) == 1 and not self.layers and (reads(reader) == "shape" or self._keeps_dtype(node))
 
     def _keeps_dtype(self, node: Node) -> bool:
-        """Whether autocast leaves the dtype of `node` as the head's operands suggest."""
+        """Whether autocast and casts leave the dtype of `node` as the head's operands suggest."""
+        if self.op.startswith("lora"):
+            return False
         return self.op != "group_norm" and self.as_far_as(node).part("activation") is None
 
     def _can_answer(self, node: Node, reader: Node) -> bool:

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from fusedact.rewrite.patterns.blocks import block, gate_at
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.layers import LayerNode
+from fusedact.rewrite.patterns.lora import adapted_at, down_block
 from fusedact.rewrite.patterns.misses import Miss, MissKind
 from fusedact.rewrite.patterns.nodes import (
     FUSED_NORMS,
@@ -20,16 +21,17 @@ from fusedact.rewrite.patterns.nodes import (
     norm_arguments,
     only_user,
     operation,
+    users,
     uses_fixed_statistics,
 )
 from fusedact.rewrite.patterns.norm import arithmetic_batch_norm
-from fusedact.rewrite.patterns.parts import Part
+from fusedact.rewrite.patterns.parts import Operands, Part
 from fusedact.rewrite.patterns.rms_norm import rms_norm_at
 from fusedact.rewrite.patterns.rules import PART_ORDER, ActivationPart
 
 Rules = Sequence[type[Part]]
 
-_LAYERS_ONLY = ("norm", "scale", "output_norm")  # a norm's own weight and bias take their place
+_LAYERS_ONLY = ("norm", "scale", "output_norm")  # a norm has its own weight and bias, and an adapter folds nothing
 _NORM_OPERANDS = {
     "batch_norm": ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
     "group_norm": ("input", "num_groups", "weight", "bias", "eps"),
@@ -42,17 +44,21 @@ def match(graph: Graph, mlps: bool = True, rms_norms: bool = True) -> tuple[list
     matcher = _Matcher()
     found = [chain for node in graph.nodes if rms_norms and (chain := matcher.take(rms_norm_at(node)))]
     gates = [chain for node in graph.nodes if (chain := matcher.take(gate_at(node)))]
+    adapted = {chain.output: chain for node in graph.nodes if (chain := matcher.take(adapted_at(node)))}
+    matcher.chains.update((chain.nodes[0], chain) for chain in adapted.values())
     # Backwards, so that where two chains meet in a sum, the later one takes it and nothing need move. An eval-mode
     # BatchNorm comes last, because it costs nothing if a layer takes it.
-    heads = [chain for node in reversed(graph.nodes) if (chain := _head_at(node))]
+    free = [node for node in reversed(graph.nodes) if node in adapted or node not in matcher.taken]
+    heads = [chain for node in free if (chain := adapted.get(node) or _head_at(node))]
     heads.sort(key=lambda chain: uses_fixed_statistics(chain.output))
     for chain in heads:  # activations first: a sum that one chain could end with may lead another to its activation
         matcher.grow(chain, to_activation=True)
     for chain in heads:
-        matcher.grow(matcher.chains.get(chain.output, chain), to_activation=False)
-    found += [matcher.gated_mlp(gate) or gate for gate in gates]
+        matcher.grow(matcher.chains.get(chain.nodes[0], chain), to_activation=False)
+    found += [matcher.gated_mlp(gate) or matcher.gated_lora_down(gate) or gate for gate in gates]
     if mlps:
         found += filter(None, [matcher.mlp(node) for node in graph.nodes if node in matcher.chains])
+        found += filter(None, [matcher.lora_down(node) for node in graph.nodes if node in matcher.chains])
     found += [_with_next_weight(chain) for chain in matcher.chains.values() if not chain.is_bare]
     return sorted(found, key=lambda chain: chain.nodes[0]), matcher.misses | dict(_unfusable_norms(graph))
 
@@ -111,7 +117,7 @@ class _Matcher:
         first = chain.nodes[0]
         if first in self.taken and first not in self.chains:
             return
-        rules = [rule for rule in PART_ORDER if chain.layers or rule.stage not in _LAYERS_ONLY]
+        rules = [rule for rule in PART_ORDER if len(chain.layers) == 1 or rule.stage not in _LAYERS_ONLY]
         if to_activation or chain.activation:
             rules = [rule for rule in rules if rule.ends_chain != to_activation]
         found = list(self._extensions(chain, rules))
@@ -163,3 +169,26 @@ class _Matcher:
         if len(layers) != 2 or not all(chain.op == "linear" and chain.is_bare for chain in layers):
             return None
         return self._block("gated_mlp", gate, gate.middle, layers) if gate.middle else None
+
+    def _lora_down(self, middle: ActivationPart, nodes: tuple[Node, ...], halves: Operands) -> Chain | None:
+        """The adapted layer that alone reads the last of these nodes, together with them."""
+        last = self.chains.get(min(users(nodes[-1]), default=nodes[-1]))
+        if last is None or (found := down_block(middle, nodes, halves, last)) is None:
+            return None
+        del self.chains[last.nodes[0]]
+        return found
+
+    def lora_down(self, node: Node) -> Chain | None:
+        """It takes the activation from the layer before, which would keep both its input and its result."""
+        first = self.chains[node]
+        if first.op not in ("linear", "lora_linear", "lora_update") or len(first.parts) != 1:
+            return None
+        (middle,) = first.parts
+        if not isinstance(middle, ActivationPart) or middle.activation.saves != "input":
+            return None
+        if found := self._lora_down(middle, middle.nodes, {"input": first.head[-1]}):
+            self.chains[node] = first.prefix(0)
+        return found
+
+    def gated_lora_down(self, gate: Chain) -> Chain | None:
+        return self._lora_down(gate.middle, gate.nodes, dict(gate.operands)) if gate.middle else None

@@ -23,6 +23,7 @@ from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.blocks import BLOCK_OPERANDS
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.layers import fused_layer
+from fusedact.rewrite.patterns.lora_step import LORA_OPS, LoraStep
 from fusedact.rewrite.patterns.norm import fold
 from fusedact.rewrite.patterns.outline import Outline
 from fusedact.rewrite.patterns.parts import Draft, Operands, Part, is_dense
@@ -220,6 +221,7 @@ _STEPS: dict[str, type[Step]] = {
     "mlp": BlockStep,
     "gated_mlp": BlockStep,
     "gated_activation": GateStep,
+    **dict.fromkeys(LORA_OPS, LoraStep),
     "batch_norm": BatchNormStep,
     "group_norm": GroupNormStep,
     "instance_norm": InstanceNormStep,

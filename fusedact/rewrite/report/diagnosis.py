@@ -18,17 +18,16 @@ from fusedact.rewrite.install.variants import HINDRANCES
 from fusedact.rewrite.patterns.layers import LayerNode, path_of
 from fusedact.rewrite.patterns.matcher import match
 from fusedact.rewrite.patterns.misses import Miss
-from fusedact.rewrite.patterns.nodes import FUSED_NORMS, cast_to, only_user, operation, users
+from fusedact.rewrite.patterns.nodes import FUSED_NORMS, only_user, operation, users
 from fusedact.rewrite.patterns.simplify import simplify
 from fusedact.rewrite.patterns.spelling import spellings
 from fusedact.rewrite.report.entries import Skipped
-from fusedact.rewrite.report.reasons import at, is_from, left_whole, refused
+from fusedact.rewrite.report.reasons import at, left_whole, refused
 
 _STAGES = {"add", "mul", "div", *FUSED_NORMS}  # what a chain can hold, given the right order and operands
 _PASSED = _STAGES | NORMS | DROPOUTS | REORDERING | RESHAPING | RESIZING | {"to", *CASTS}
 
 _DROPOUT = "PyTorch draws the mask, so that seeded runs repeat. The chain is fused in eval mode, or with p=0."
-_LORA_CAST = "Pass autocast_adapter_dtype=False to get_peft_model, so that the adapters have the layer's dtype."
 
 
 class _Sequel(NamedTuple):
@@ -128,19 +127,14 @@ class Diagnosis:
         miss = next(filter(None, map(self._misses.get, [layer, *sequel.between])), None)
         foreign = next((node for node in sequel.between if operation(node) not in _STAGES), None)
         if foreign is not None and not (miss and miss.node is foreign):
-            return f"{self._describe(foreign)} lies between it and its {sequel.name}", self._advice(foreign)
+            advice = _DROPOUT if operation(foreign) in DROPOUTS else ""
+            return f"{self._describe(foreign)} lies between it and its {sequel.name}", advice
         if miss is not None:
             reason = f"it is not fused with its {sequel.name}, because {miss.kind.what}"
             return f"{reason}: see {self._describe(miss.node)}", miss.kind.advice
         steps = ", then ".join(map(self._describe, [*sequel.between, sequel.node]))
         order = "Before its activation, a chain takes a norm, a scale and a sum, in that order and once each."
         return f"no fused op has what follows it: {steps}", order
-
-    def _advice(self, node: Node) -> str:
-        if operation(node) in DROPOUTS:
-            return _DROPOUT
-        owner = self._owner(node)
-        return _LORA_CAST if cast_to(node) and owner is not None and is_from(owner, "peft") else ""
 
     def _owner(self, node: Node) -> nn.Module | None:
         """The innermost module that runs the node."""

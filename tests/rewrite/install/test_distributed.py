@@ -41,6 +41,8 @@ def blocks():
 def data_parallel(mesh):
     fused, plain = twins(blocks())
     check_training(nn.parallel.DistributedDataParallel(fused), plain, ["mlp", "gated_mlp", "linear"])
+    fused, plain = twins(with_lora(Gated(), ["gate", "down"]))
+    check_training(nn.parallel.DistributedDataParallel(fused), plain, ["lora_linear", "lora_down"])
 
 
 def batch_norm_in_triton(mesh):
@@ -99,7 +101,7 @@ def fine_tuned_by_accelerate(mesh):
                 losses[-1].backward()
                 optimizer.step()
                 optimizer.zero_grad()
-        assert ({"gated_mlp", "gated_activation"} <= set(ops_of(calls))) == is_fused
+        assert ({"gated_mlp", "lora_linear", "lora_down"} <= set(ops_of(calls))) == is_fused
         outcomes.append(([name for name, each in model.named_modules() if isinstance(each, FSDPModule)], losses))
     (expected_names, expected_losses), (names, losses) = outcomes
     assert names == expected_names and sum(name[-1:].isdigit() for name in names) == 3

@@ -90,14 +90,14 @@ def test_gradient_penalty():
     assert_close(*gradients, **TOLERANCE)
 
 
-GATED_WITH_LORA = ["linear", "linear", "gated_activation", "linear"]  # each adapter's second layer, with its sum
+GATED_WITH_LORA = ["lora_linear", "lora_linear", "lora_down"]
 
 
 @pytest.mark.slow
 def test_lora_before_fuse():
     fused, plain = twins(with_lora(nn.Sequential(Gated(), mlp(), layer()), ["gate", "up", "down", "1.0"]))
-    assert assert_same(fused, plain, torch.randn(5, 8)) == [*GATED_WITH_LORA, "linear", "linear"]
-    assert "linear + scale + residual + gelu" in patterns(fused)
+    assert assert_same(fused, plain, torch.randn(5, 8)) == [*GATED_WITH_LORA, "lora_linear", "linear"]
+    assert "lora_linear + gelu" in patterns(fused)
 
 
 @pytest.mark.slow
@@ -105,7 +105,7 @@ def test_lora_after_fuse_and_merged_again():
     models, x = twins(nn.Sequential(Gated(), mlp())), torch.randn(5, 8)
     before = models[0](x)
     fused, plain = (with_lora(model, ["gate", "up", "down", "1.0", "1.2"]) for model in models)
-    assert assert_same(fused, plain, x) == [*GATED_WITH_LORA, "linear", "linear"]
+    assert assert_same(fused, plain, x) == [*GATED_WITH_LORA, "lora_linear", "lora_down"]
     assert not torch.allclose(fused(x), before)
     with fused.disable_adapter():
         assert_close(fused(x), before, **TOLERANCE)
@@ -119,7 +119,7 @@ def test_a_llama_fuses_the_same_whether_adapters_come_before_or_after(targets):
     plain, tokens = with_lora(llama(), targets), torch.randint(16, (2, 6))
     ops = assert_same(before, plain, tokens)
     assert assert_same(after, plain, tokens) == ops
-    assert ops.count("linear") == (14 if targets == "all-linear" else 4)
+    assert sum(op.startswith("lora") for op in ops) == (14 if targets == "all-linear" else 4)
 
 
 @pytest.mark.slow
@@ -129,7 +129,7 @@ def test_ten_strengths_of_an_adapter(x):
         for module in (*fused.modules(), *plain.modules()):
             if hasattr(module, "set_scale"):
                 module.set_scale("default", step / 10)
-        assert assert_same(fused, plain, x) == [*GATED_WITH_LORA, "linear"]
+        assert assert_same(fused, plain, x) == [*GATED_WITH_LORA, "lora_linear"]
     counts = [
         len(each) for module in fused.modules() if SITE in vars(module) for each in vars(module)[SITE].variants.values()
     ]
@@ -156,7 +156,7 @@ def test_the_manuals_lora_example(capsys):
     pytest.importorskip("peft")
     (code,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/fusing-a-model.md").read_text(), re.DOTALL | re.MULTILINE)
     exec(code, names := {})
-    assert re.search(r"lora_B.* linear \+ output_scale \+ output_residual +library", capsys.readouterr().out)
+    assert re.search(r"down_proj.* lora_down\[silu\] +library", capsys.readouterr().out)
     assert sum(pattern.startswith("gated_mlp") for pattern in patterns(names["model"])) == 2
 
 

@@ -436,14 +436,13 @@ def test_a_forward_that_only_the_real_inputs_make_untraceable(x):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("casts", [True, False])
-def test_the_advice_for_lora_works(casts):
+def test_lora_on_bert_reaches_its_activation(casts):
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     config = transformers.BertConfig(hidden_size=16, intermediate_size=32, num_hidden_layers=3, num_attention_heads=2)
     lora = peft.LoraConfig(target_modules=["intermediate.dense"])
     model = transformers.BertModel(config, add_pooling_layer=False).bfloat16()
     report = fusedact.explain(peft.get_peft_model(model, lora, autocast_adapter_dtype=casts))
-    assert ("autocast_adapter_dtype=False" in str(report)) == casts
-    assert sum(chain.pattern.endswith("gelu") for chain in report.fused) == (0 if casts else 3)
+    assert [chain.pattern for chain in report.fused].count("lora_linear + gelu") == 3
 
 
 @pytest.mark.slow
@@ -455,4 +454,4 @@ def test_lora_on_gpt2_reaches_its_activation(dtype):
     model = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
     report = fusedact.explain(model, input_ids=torch.arange(8)[None])
     assert [chain.route for chain in report.fused if chain.pattern.endswith("gelu_tanh")] == ["library"]
-    assert report.difference < (1e-5 if dtype == torch.float32 else 0.1) and "autocast_adapter" not in str(report)
+    assert report.difference < (1e-5 if dtype == torch.float32 else 0.1)
