@@ -13,6 +13,8 @@ from torch import Tensor, get_num_threads, is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from fusedact.activations import Activation, ActivationLike, resolve
+from fusedact.activations.expression import TENSORS, Kind, Unfusable, as_activation
+from fusedact.activations.tracing import trace
 from fusedact.autograd.function import runner
 from fusedact.autograd.recomputation import stopping_early
 from fusedact.autograd.registered import call_registered, register_divisible, registered_halves
@@ -28,6 +30,7 @@ from fusedact.compat import (
     is_any_autocast_enabled,
     is_exporting,
     is_jit_tracing,
+    is_plain,
     is_zero_tensor,
     may_be_transformed,
     modes_disabled,
@@ -38,15 +41,16 @@ from fusedact.compat import (
 from fusedact.errors import ArgumentValueError
 from fusedact.ir import Operand
 from fusedact.ir.layout import VECTOR_BYTES
-from fusedact.ops.base import FUSED_DTYPES, Op
+from fusedact.ops.base import FUSED_DTYPES, Op, broadcasts
 from fusedact.ops.block import Block
 from fusedact.ops.lora import Lora
 from fusedact.ops.pointwise import GATED_ACTIVATION
-from fusedact.policy.decision import Decision
+from fusedact.policy.chains import too_small_to_trace
+from fusedact.policy.decision import Decision, unfused_because
 from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.plan import Plan
-from fusedact.policy.routing import autocast_dtype, is_tracing, route_call
+from fusedact.policy.routing import autocast_dtype, is_tracing, needs_grad, route_call
 
 MAX_PLANS = 2048
 
@@ -76,6 +80,10 @@ def dispatch(op: Op, activation: ActivationLike, operands: Sequence[Any], number
         operands = _autocast(op, operands)
     if activation is not None and type(activation) is not str:
         activation = resolve(activation)
+        if activation.definition.is_untraced:
+            return _with_function(op, activation, _numbers_as_tensors(op, operands), numbers)
+        if activation.tensors:
+            op, operands, activation = _with_tensors(op, operands, activation)
 
     # Everything that a plan depends on. Building and hashing this is most of a call's overhead.
     key = signature(operands)
@@ -177,7 +185,7 @@ def _enter(
 def _unplanned(op: Op, activation: Activation, operands: Sequence[Operand], numbers: Sequence[float]) -> Tensor:
     """A call whose tensors are being traced or are not plain ones. Dynamo traces this."""
     operands = _autocast(op, operands)  # a fake tensor can be on a device that the quick test for autocast overlooks
-    if is_exporting():
+    if is_exporting() or activation.definition.is_untraced:  # a compiler fuses the function's own ops
         op.check(activation, operands)
         return op.reference(activation, *operands, *numbers)
     decision, _ = route_call(op, activation, operands, traced=is_tracing())
@@ -199,7 +207,7 @@ def _divided_for_checkpoint(
     It might also keep an activation's result that its policy meant to repeat, and then refuse to let the model edit
     that in place. The gating ends in a multiplication, like PyTorch's, and stays whole.
     """
-    checkpoint = None if op is GATED_ACTIVATION else watching_checkpoint()
+    checkpoint = None if op.name == GATED_ACTIVATION.name else watching_checkpoint()
     if checkpoint is None or (checkpoint == "compiled" and not isinstance(op, Block | Lora)):
         return None
     activation, operands = resolve(activation), _autocast(op, operands)
@@ -213,6 +221,42 @@ def _divided_for_checkpoint(
 
 
 register_divisible(_divided_for_checkpoint)
+
+
+def _with_function(op: Op, function: Activation, operands: Sequence[Operand], numbers: Sequence[float]) -> Tensor:
+    """A call whose activation is any module or function."""
+    op.check(function, operands)
+    try:
+        traced = _traced(op, function, operands)
+    except Unfusable as error:
+        reason = f"{function.name} {error}"
+    else:
+        return dispatch(op, traced, operands, numbers)
+    if STATE.route != "unfused":
+        unfused_because(reason, STATE.route)
+    if STATE.logs:
+        log(Call(op.name, function.name, "unfused", reason, None))
+    return op.reference(function, *operands, *numbers)
+
+
+def _traced(op: Op, function: Activation, operands: Sequence[Any]) -> Activation:
+    if signature(operands) is None or is_exporting():
+        raise Unfusable("is traced only on plain tensors, outside transforms")
+    input, (shape, dtype) = operands[0], op.preactivation(op.named(operands))
+    if reason := too_small_to_trace(input, shape):
+        raise Unfusable(reason)
+    expression, tensors = trace(function.definition.reference, shape, dtype, input.device)
+    if not all(isinstance(each, Tensor) and is_plain(each) and broadcasts(each.shape, shape) for each in tensors):
+        raise Unfusable(f"has an operand that is no number, and no plain tensor that broadcasts to {shape}")
+    z = Kind(dtype, not shape, any(needs_grad(operands)))
+    return as_activation(expression, tensors, z, input.device, in_block=isinstance(op, Block))
+
+
+def _with_tensors(op: Op, operands: Sequence[Any], activation: Activation) -> tuple[Op, Sequence[Any], Activation]:
+    """A traced activation gives its tensors to the call. They broadcast as in PyTorch, and are never per channel."""
+    tensors = [each[None] if op.spatial_dims and each.dim() == 1 else each for each in activation.tensors]
+    absent = [None] * (len(TENSORS) - len(tensors))
+    return op.extended(), (*operands, *tensors, *absent), Activation(activation.definition, activation.values)
 
 
 def _with_slope(op: Op, prelu: nn.PReLU, operands: Sequence[Any]) -> Sequence[Any]:

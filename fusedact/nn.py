@@ -40,6 +40,12 @@ def _are_plain(*layers: nn.Module) -> bool:
     return not any(GLOBAL_HOOKS)
 
 
+def _held(activation: ActivationLike) -> Any:
+    """What a layer stores. Any module but torch.nn's own activations becomes its child."""
+    resolved = resolve(activation)
+    return activation if resolved.definition.is_untraced else resolved
+
+
 class _FusedLayer(nn.Module):
     """Takes over a freshly built torch.nn layer.
 
@@ -54,11 +60,11 @@ class _FusedLayer(nn.Module):
     def __init__(self, layer: nn.Module, activation: ActivationLike) -> None:
         super().__init__()
         vars(self).update(vars(layer))
-        self.activation = resolve(activation)
+        self.activation = _held(activation)
         self._slope_on_dim_1 = isinstance(activation, nn.PReLU)
         self._initial_slope = activation.init if isinstance(activation, nn.PReLU) else 0.25
         self.register_parameter("prelu_weight", None)
-        if self.activation.name == "prelu":
+        if resolve(activation).name == "prelu":
             prelu = activation if isinstance(activation, nn.PReLU) else nn.PReLU()
             self.prelu_weight = prelu.to(self.weight.device, self.weight.dtype).weight
 
@@ -68,7 +74,7 @@ class _FusedLayer(nn.Module):
             nn.init.constant_(self.prelu_weight, self._initial_slope)
 
     def extra_repr(self) -> str:
-        return f"{self._plain.extra_repr(self)}, activation={self.activation}"
+        return f"{self._plain.extra_repr(self)}, activation={resolve(self.activation)}"
 
 
 class FusedLinear(_FusedLayer):
@@ -78,8 +84,8 @@ class FusedLinear(_FusedLayer):
     is `(..., out_features)`. `forward` takes the other three terms, and raises the errors of `fusedact.linear`.
 
     Args:
-        activation: None, a name, an `Activation`, or one of torch.nn's activation modules. With "prelu" or an
-            `nn.PReLU`, the slope is the parameter `prelu_weight`. An unknown name is a ValueError.
+        activation: None, a name, an `Activation`, a function, or a module, whose parameters become the layer's. With
+            "prelu" or an `nn.PReLU`, the slope is the parameter `prelu_weight`. An unknown name is a ValueError.
 
     Example:
         >>> layer = fusedact.nn.FusedLinear(16, 32, activation="gelu")
@@ -280,8 +286,8 @@ class FusedConv2d(_FusedConvolution):
     width)`. `forward` takes the other three terms, and raises the errors of `fusedact.conv2d`.
 
     Args:
-        activation: None, a name, an `Activation`, or one of torch.nn's activation modules. With "prelu" or an
-            `nn.PReLU`, the slope is the parameter `prelu_weight`. An unknown name is a ValueError.
+        activation: None, a name, an `Activation`, a function, or a module, whose parameters become the layer's. With
+            "prelu" or an `nn.PReLU`, the slope is the parameter `prelu_weight`. An unknown name is a ValueError.
 
     Example:
         >>> layer, images = fusedact.nn.FusedConv2d(8, 8, 3, padding=1, activation="relu"), torch.randn(2, 8, 9, 7)
@@ -351,12 +357,12 @@ class FusedConvTranspose3d(_FusedTransposedConvolution):
 class _FusedBlock(nn.Module):
     def __init__(self, activation: ActivationLike) -> None:
         super().__init__()
-        self.activation = resolve(activation)
-        if self.activation.name == "prelu":
+        self.activation = _held(activation)
+        if resolve(activation).name == "prelu":
             raise ValueError(f"{type(self).__name__} does not take prelu, whose slope is learned: use FusedLinear")
 
     def extra_repr(self) -> str:
-        return f"activation={self.activation}"
+        return f"activation={resolve(self.activation)}"
 
 
 def _finish_block(output: Tensor, output_scale: Factor, residual: Tensor | None) -> Tensor:
@@ -376,7 +382,7 @@ class FusedMLP(_FusedBlock):
     Args:
         hidden_features: The width between the two layers.
         out_features: By default, `in_features`.
-        activation: A name, an `Activation`, or one of torch.nn's activation modules. "prelu" is a ValueError.
+        activation: A name, an `Activation`, a function, or a module, which becomes a child. "prelu" is a ValueError.
         bias: Whether the layers have biases.
 
     Example:

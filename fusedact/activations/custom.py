@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusedact.activations.definition import TABLE, Formula, Saves, declare
 from fusedact.activations.lookup import Activation, activation
+from fusedact.activations.tracing import deriving
 from fusedact.language import TRITON_VERSION
 
 
@@ -30,9 +31,10 @@ def register_activation(
 
     Args:
         name: A Python identifier.
-        reference: `reference(z, *params)` in differentiable PyTorch code. It defines the result.
-        forward: `forward(z, *params)`, a `@triton.jit` function of a float32 tile. The Triton route needs it.
-        backward: `backward(dy, saved, *params)`, which returns the gradient of `z`. Training on that route needs it.
+        reference: `reference(z, *params)` in differentiable PyTorch code. It defines the result, and if it works
+            element by element, the kernels are derived from it.
+        forward: `forward(z, *params)`, a `@triton.jit` function of a float32 tile. It replaces the derived one.
+        backward: `backward(dy, saved, *params)`, which returns the gradient of `z`. Training with `forward` needs it.
         saves: What `saved` is: the activation's "input", its "output", or "nothing" for a constant slope.
         params: The names and default values of the parameters, in the order in which the three functions take them.
 
@@ -73,7 +75,10 @@ def register_activation(
     # new in every process, at the price of recompiling the graphs that use it.
     digest = uuid.uuid4().hex
     formula = call_by_name if by_name else reference
-    declare(name, formula, forward, backward, saves=saves, defaults=params, digest=digest)
+    if forward is None:
+        declare(name, formula, defaults=params, digest=digest, derive=deriving(formula))
+    else:
+        declare(name, formula, forward, backward, saves=saves, defaults=params, digest=digest)
     return activation(name)
 
 

@@ -37,9 +37,16 @@ class Definition:
     from_input: Definition | None = None  # the same, saving the input, where PyTorch's op does and `saves` does not
     in_place_saves_output: bool = False  # unlike the op itself, PyTorch's in-place form of it keeps its output
     digest: str = ""  # of a user's definition, so that compile caches notice when it changes
+    # In place of the Triton functions: from the parameters' values to an Expression, or to why there is none.
+    derive: Callable[[tuple[float, ...]], Any] | None = None
+    tensors: tuple[str, ...] = ()  # the operands that its functions take before the parameters
+    widens: bool = False  # its result is float32, although z has 16 bits
+    keeps_input: bool | None = None  # whether PyTorch's ops for it keep z for backward, where that is known
+    is_untraced: bool = False  # the reference is a user's callable, which `dispatch` traces in each call
 
 
 TABLE: dict[str, Definition] = {}
+TRACED: dict[str, Definition] = {}  # the expressions that have been met, which a registered op finds by name
 
 
 def declare(*args: Any, **fields: Any) -> Definition:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import difflib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from fusedact.activations.definition import TABLE, Definition, Saves
+from fusedact.activations.definition import TABLE, TRACED, Definition, Saves
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Activation:
     definition: Definition
     values: tuple[float, ...]
     in_place: bool = False  # it stands for PyTorch's in-place form, and that keeps its output
+    tensors: tuple[Tensor, ...] = field(default=(), compare=False)  # of one call. `dispatch` makes them operands
 
     @property
     def name(self) -> str:
@@ -47,6 +49,16 @@ class Activation:
         from_input = self.definition.from_input
         return self if from_input is None or self.in_place else Activation(from_input, self.values)
 
+    def lacks_kernel(self, training: bool) -> str | None:
+        """Why no kernel of ours can compute it, if none can."""
+        definition = self.definition
+        if definition.derive is not None:
+            expression = definition.derive(self.values)
+            return f"{self.name} {expression}" if isinstance(expression, str) else None
+        if definition.forward is None or (training and definition.backward is None):
+            return f"{self.name} has no Triton {'forward' if definition.forward is None else 'backward'}"
+        return None
+
     def __str__(self) -> str:
         params = ", ".join(f"{name}={value:g}" for name, value in self.params.items())
         return f"{self.name}({params})" if params else self.name
@@ -58,7 +70,7 @@ class Activation:
         return bind, (self.name, self.values, self.in_place)
 
 
-ActivationLike = str | Activation | nn.Module | None
+ActivationLike = str | Activation | Callable[[Tensor], Tensor] | None
 
 
 def activation(name: str, **params: float | None) -> Activation:
@@ -122,16 +134,19 @@ def resolve(spec: ActivationLike) -> Activation:
                 if value is None:  # which `activation` would read as the default, and the module refuses
                     raise TypeError(f"An nn.{type(spec).__name__}'s {key} must be a number, got None")
             return bind(definition.name, activation(definition.name, **params).values, getattr(spec, "inplace", False))
-    raise TypeError(
-        "activation must be None, a name, an Activation or one of torch.nn's elementwise activation modules, "
-        f"got {type(spec).__name__}"
-    )
+    if not callable(spec) or isinstance(spec, type):
+        given = f"the class {spec.__name__}" if isinstance(spec, type) else type(spec).__name__
+        raise TypeError(f"activation must be None, a name, an Activation, a module or a function, got {given}")
+    name = type(spec).__name__ if isinstance(spec, nn.Module) else getattr(spec, "__name__", "function")
+    return Activation(Definition(f"{name}()", spec, defaults={}, is_untraced=True), ())
 
 
 def _find(name: str) -> Definition:
     if not isinstance(name, str):
         raise TypeError(f"An activation's name must be a string, got {type(name).__name__}")
     if name not in TABLE:
+        if name in TRACED:
+            return TRACED[name]
         nearest = difflib.get_close_matches(name.lower(), TABLE)
         hint = f"Nearest names: {', '.join(nearest)}" if nearest else f"Known names: {', '.join(sorted(TABLE))}"
         raise ValueError(f"Unknown fused activation {name!r}. {hint}")

@@ -107,7 +107,7 @@ class GatedActivationFunction(FusedFunction):
 def _function_of(op: Op) -> type[FusedFunction]:
     if isinstance(op, Block):
         return FusedBlockFunction
-    return GatedActivationFunction if op is GATED_ACTIVATION else FusedLayerFunction
+    return GatedActivationFunction if op.name == GATED_ACTIVATION.name else FusedLayerFunction
 
 
 def runner(plan: Plan) -> Callable[..., Any]:

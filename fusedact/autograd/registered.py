@@ -19,6 +19,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from fusedact import compat
 from fusedact.activations import Activation, bind
+from fusedact.activations.expression import TENSORS
 from fusedact.autograd.function import Context, Gradients, differentiable_gradients, first_order, restore, save, unshare
 from fusedact.backends.candidate import Halves
 from fusedact.backends.vendor import cudnn
@@ -54,7 +55,8 @@ class Settings(NamedTuple):
     def bound(self, name: str) -> tuple[Op, Activation]:
         family = OPS[name]
         op = family if isinstance(family, Op) else family.from_attributes(self.attributes)
-        return op, bind(self.activation, tuple(self.params), self.in_place)
+        activation = bind(self.activation, tuple(self.params), self.in_place)
+        return op.extended() if activation.definition.tensors else op, activation
 
     def problem(self, name: str, layouts: Layouts, device: torch.device) -> Problem:
         op, activation = self.bound(name)
@@ -79,7 +81,7 @@ def call_registered(op: Op, activation: Activation, route: str, *arguments: Argu
     settings = _settings(op, activation, numbers, needs_grad(operands), route)
     if is_dynamo_compiling() and op.has_products and len(op.results) == 1 and any(settings.needs_grad):
         return overloads.divisible(*operands, *settings)
-    outputs = overloads.default(*operands, *settings)
+    outputs = (overloads.extended if activation.definition.tensors else overloads.default)(*operands, *settings)
     updated = list(_updated(op, operands).values())
     for operand, value in zip(updated, outputs[len(outputs) - len(updated) :]):
         # PyTorch's norms leave their statistics' versions alone, and save them. A compiler must see the write, though.
@@ -138,12 +140,13 @@ def register_divisible(divide: Callable[[Op, Activation, Sequence[Operand]], Ten
 
 
 def _register(family: Family) -> None:
-    name, operand_names = family.name, family.operands
+    name = family.name
 
     def parse(
         arguments: Sequence[Argument], describe: Describe = Layout.shaped_like
     ) -> tuple[Sequence[Operand], Settings, Problem]:
-        operands, settings = arguments[: len(operand_names)], Settings(*arguments[len(operand_names) :])
+        count = len(arguments) - len(Settings._fields)
+        operands, settings = arguments[:count], Settings(*arguments[count:])
         layouts = [None if operand is None else describe(operand) for operand in operands]
         return operands, settings, settings.problem(name, layouts, operands[0].device)
 
@@ -151,7 +154,7 @@ def _register(family: Family) -> None:
         operands, settings, problem = parse(arguments, Layout.of)
         plan = _plan(problem, settings.route)
         copies = {name: _like(operand).copy_(operand) for name, operand in _updated(problem.op, operands).items()}
-        outputs = plan.forward(*map(copies.get, operand_names, operands), *settings.numbers)
+        outputs = plan.forward(*map(copies.get, problem.op.operands, operands), *settings.numbers)
         if STATE.logs:
             log(plan.call)
         return [*outputs, *copies.values()]
@@ -168,7 +171,7 @@ def _register(family: Family) -> None:
     def setup_context(ctx: Context, inputs: Sequence[Argument], output: list[Tensor]) -> None:
         operands, ctx.settings, problem = parse(inputs)
         ctx.problem, ctx.saved_names = problem, problem.op.saved(problem)
-        pick_saved = picker([*operand_names, *problem.output_names], ctx.saved_names)
+        pick_saved = picker([*problem.op.operands, *problem.output_names], ctx.saved_names)
         save(ctx, pick_saved((*operands, *output)), output[0])
 
     def backward(ctx: Context, grads: Gradients) -> tuple[Tensor | list[Tensor] | None, ...]:
@@ -181,16 +184,18 @@ def _register(family: Family) -> None:
             gradients = differentiable_gradients(problem, saved, grads)
             unshare(gradients, grads)
         # PyTorch takes an empty list for a list of tensors, and wants a list of gradients back.
-        return *map(gradients.get, operand_names), *([] if setting == [] else None for setting in ctx.settings)
+        return *map(gradients.get, problem.op.operands), *([] if setting == [] else None for setting in ctx.settings)
 
-    tensors = [f"Tensor{'' if operand in family.factors else '?'} {operand}" for operand in operand_names]
-    parameters = ", ".join([*tensors, _SETTINGS])
-    _library.define(f"{name}({parameters}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+    def parameters(operands: Sequence[str]) -> str:
+        return "".join(f"Tensor{'' if each in family.factors else '?'} {each}, " for each in operands) + _SETTINGS
+
+    for overload, operands in (name, family.operands), (f"{name}.extended", (*family.operands, *TENSORS)):
+        _library.define(f"{overload}({parameters(operands)}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+        _library.impl(overload, forward, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fusedact::{overload}", fake, lib=_library)
+        torch.library.register_autograd(f"fusedact::{overload}", backward, setup_context=setup_context, lib=_library)
     if family.has_products:  # before the FLOP formula, whose key changes its hash with each new overload
-        _library.define(f"{name}.divisible({parameters}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
-    _library.impl(name, forward, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fusedact::{name}", fake, lib=_library)
-    torch.library.register_autograd(f"fusedact::{name}", backward, setup_context=setup_context, lib=_library)
+        _library.define(f"{name}.divisible({parameters(family.operands)}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
     register_flop_formula(getattr(torch.ops.fusedact, name), get_raw=True)(flops)
 
 

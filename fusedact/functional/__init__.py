@@ -3,7 +3,7 @@
     output_scale * activation(scale * op(input, weight) + bias + residual) + output_residual
 
 The tensors after the weight take any shape that broadcasts to the output, and the two scales may also be numbers.
-`activation` is None, a name, an `Activation` or one of torch.nn's activation modules.
+`activation` is None, a name, an `Activation` or an elementwise module or function.
 """
 
 from fusedact.functional.blocks import gated_activation, gated_mlp, mlp

@@ -36,7 +36,7 @@ def mlp(
         bias1: None, or usually `(hidden_features,)`. It has the input's dtype or is float32.
         weight2: `(out_features, hidden_features)`, of the input's dtype.
         bias2: Like `bias1`, and usually `(out_features,)`.
-        activation: A name such as "gelu", an `Activation`, or one of torch.nn's activation modules, but not PReLU.
+        activation: A name such as "gelu", an `Activation`, or an elementwise module or function, but not PReLU.
         residual: Any shape that broadcasts to the result. It promotes the result's dtype, as `+` does.
         output_scale: A number, or a tensor that broadcasts to the result. It leaves the result's dtype alone.
 
@@ -98,7 +98,7 @@ def gated_activation(gate: Tensor, up: Tensor, *, activation: ActivationLike = "
 
     Args:
         gate, up: Two tensors of one shape, which the result shares. Their dtypes promote, as for `*`.
-        activation: A name such as "gelu", an `Activation`, or one of torch.nn's activation modules, but not PReLU.
+        activation: A name such as "gelu", an `Activation`, or an elementwise module or function, but not PReLU.
 
     Raises:
         ValueError: The shapes or the devices differ, or the activation is unknown or is PReLU.

@@ -88,7 +88,7 @@ def conv2d(
             stride, "same" gives `ceil(size / stride)` outputs, and puts an odd zero after the axis.
         dilation: One integer, or one for each axis.
         groups: The count of separate groups into which the channels are split.
-        activation: None, a name such as "relu", an `Activation`, or one of torch.nn's activation modules.
+        activation: None, a name such as "relu", an `Activation`, or an elementwise module or function.
         prelu_weight: The slope of the activation "prelu".
         scale: A number or a tensor that multiplies the convolution. It leaves the result's dtype alone.
         residual: Added before the activation. It promotes the result's dtype, as `+` does.

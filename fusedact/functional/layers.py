@@ -37,7 +37,7 @@ def linear(
         input: `(..., in_features)`.
         weight: `(out_features, in_features)`, of the input's dtype.
         bias: Added after `scale`. It has the input's dtype or is float32.
-        activation: None, a name such as "relu", an `Activation`, or one of torch.nn's activation modules.
+        activation: None, a name such as "relu", an `Activation`, or an elementwise module or function.
         prelu_weight: The slope of the activation "prelu".
         scale: A number or a tensor that multiplies the product. It leaves the result's dtype alone.
         residual: Added before the activation. It promotes the result's dtype, as `+` does.
@@ -100,7 +100,7 @@ def bias_activation(
     Args:
         input: A tensor of any shape, which the result shares.
         bias: None, or any shape that broadcasts to the input's. It has the input's dtype or is float32.
-        activation: None, a name such as "relu", an `Activation`, or one of torch.nn's activation modules.
+        activation: None, a name such as "relu", an `Activation`, or an elementwise module or function.
         prelu_weight: The slope of the activation "prelu". It broadcasts as `bias` does.
 
     Raises:
@@ -121,7 +121,7 @@ def apply_activation(
 
     Args:
         x: A tensor of any shape.
-        activation: None, a name such as "relu", an `Activation`, or one of torch.nn's activation modules.
+        activation: None, a name such as "relu", an `Activation`, or an elementwise module or function.
         prelu_weight: The slope of the activation "prelu". It and `x` broadcast against each other.
         leakyrelu_alpha: The slope of a leaky ReLU. Other activations ignore it.
 

@@ -39,7 +39,7 @@ def linear_cross_entropy(
         reduction: "mean" over the rows that count, "sum", or "none".
         label_smoothing: The share of the target that is spread over all classes, from 0 to 1.
         scale: A number, or a tensor like `bias`.
-        activation: None, a name such as "tanh", an `Activation`, or one of torch.nn's activation modules.
+        activation: None, a name such as "tanh", an `Activation`, or an elementwise module or function.
         output_scale: Like `scale`, after the activation.
 
     Returns:

@@ -50,7 +50,7 @@ def batch_norm(
         training: Whether the mean and variance are the batch's own, and not the running ones.
         momentum: The batch's share in the new running statistics. A new value needs no new plan.
         eps: Is added to the variance.
-        activation: None, a name, an `Activation` or one of torch.nn's activation modules.
+        activation: None, a name, an `Activation` or an elementwise module or function.
         prelu_weight: The slope, if the activation is "prelu".
         residual, output_scale, output_residual: Any shape that broadcasts to the input's. A 1-D tensor has a value for
             each channel, and `output_scale` may be a number.

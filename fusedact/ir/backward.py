@@ -32,9 +32,13 @@ class _Saved(Generic[T]):
         return self._values[self._link.output]
 
     @property
+    def operands(self) -> list[T]:
+        return [self._values[name] for name in self._link.stage.operands]
+
+    @property
     def operand(self) -> T:
-        (name,) = self._link.stage.operands
-        return self._values[name]
+        (operand,) = self.operands
+        return operand
 
 
 class Walk:
@@ -43,7 +47,7 @@ class Walk:
     def __init__(self, epilogue: Epilogue, wanted: Container[str]) -> None:
         self._source = epilogue.source if epilogue.source in wanted else None
         self._steps = [
-            (link, link.stage.is_wanted(wanted), input_gradient)
+            (link, [name for name in link.stage.operands if name in wanted], input_gradient)
             for link, input_gradient in reversed(epilogue.backward_links(wanted))
         ]
 
@@ -56,13 +60,13 @@ class Walk:
         def total(name: str, gradient: T) -> T:
             return gradient + extra[name] if name in extra else gradient
 
-        for link, operand_gradient, input_gradient in self._steps:
-            stage, saved = link.stage, _Saved(values, link)
-            if operand_gradient:
-                (name,) = stage.operands
-                yield name, total(name, stage.operand_gradient(dy, saved))
+        for link, operands, input_gradient in self._steps:
+            gradients = link.stage.gradients(dy, _Saved(values, link), operands)
+            for name in operands:
+                yield name, total(name, next(gradients))
             if input_gradient:
-                dy = total(link.input, stage.input_gradient(dy, saved))
+                dy = total(link.input, next(gradients))
+            del gradients  # it holds the earlier `dy`
         if self._source is not None:
             yield self._source, dy
 

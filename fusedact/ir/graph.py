@@ -22,6 +22,14 @@ class Primitive(Enum):
     ADD = auto()
     SUBTRACT = auto()
     MULTIPLY = auto()
+    DIVIDE = auto()
+    POWER = auto()
+    MAXIMUM = auto()  # it keeps NaN, as MINIMUM does
+    MINIMUM = auto()
+    GREATER = auto()  # 1 or 0, as are the next two
+    AT_LEAST = auto()
+    EQUAL = auto()
+    CONSTANT = auto()  # its one parameter
     SELECT = auto()  # (a, b, condition): a where the condition is positive, and b elsewhere
     RSTD = auto()  # (variance, eps): 1 / sqrt(variance + eps)
     SLOPE_GRADIENT = auto()  # (dy, z): that of PReLU's slope
@@ -150,8 +158,14 @@ Renderer = Callable[[Sequence[Layout], EpilogueGraph], Pass]  # how a back end m
 
 def _in_order(roots: Iterable[Value]) -> list[Value]:
     """The roots and all that they are computed from, each once and after its sources."""
-    ordered: list[Value] = []
+    ordered: dict[Value, None] = {}
+
+    def visit(value: Value) -> None:
+        if value not in ordered:
+            for source in value.sources if isinstance(value, Apply) else ():
+                visit(source)
+            ordered[value] = None
+
     for root in roots:
-        sources = _in_order(root.sources) if isinstance(root, Apply) else []
-        ordered += [value for value in (*sources, root) if value not in ordered]
-    return ordered
+        visit(root)
+    return list(ordered)

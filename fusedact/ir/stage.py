@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -31,6 +31,9 @@ class Saved(Protocol[T_co]):
     def output(self) -> T_co: ...
 
     @property
+    def operands(self) -> Sequence[T_co]: ...
+
+    @property
     def operand(self) -> T_co: ...
 
 
@@ -43,10 +46,11 @@ class Needs(NamedTuple):
 
 
 class Stage(ABC):
-    """An elementwise function of the running value `z` and of at most one operand, which broadcasts to `z`."""
+    """An elementwise function of the running value `z` and of its operands, which broadcast to `z`."""
 
     name: str
-    operands: tuple[str, ...]  # the name of its operand, if it has one. Most stages are named for it
+    operands: tuple[str, ...]  # their names. Most stages have one, and are named for it
+    passes = 1  # the pointwise kernels that plain PyTorch runs for it
 
     # An operand has the factors' dtype or is float32, and leaves the result's dtype alone. One that promotes may have
     # any dtype, is never cast by autocast, and widens the result as in PyTorch.
@@ -66,7 +70,7 @@ class Stage(ABC):
         return self if self.name in operands else None
 
     def is_wanted(self, wanted: Container[str]) -> bool:
-        """Whether its operand is among those that need a gradient."""
+        """Whether one of its operands is among those that need a gradient."""
         return any(name in wanted for name in self.operands)
 
     @abstractmethod
@@ -86,6 +90,12 @@ class Stage(ABC):
     @abstractmethod
     def operand_gradient(self, dy: T, saved: Saved[T]) -> T:
         """In the shape of `dy`. The caller sums it over the axes along which the operand was broadcast."""
+
+    def gradients(self, dy: T, saved: Saved[T], wanted: Sequence[str]) -> Iterator[T]:
+        """Those of the `wanted` operands, and then the input's, if the caller goes on."""
+        if wanted:
+            yield self.operand_gradient(dy, saved)
+        yield self.input_gradient(dy, saved)
 
     def result_layout(self, z: Layout, layouts: Mapping[str, Layout]) -> Layout:
         """As everywhere in PyTorch, a scalar tensor does not promote a larger one."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedact.activations import Activation
+from fusedact.activations.expression import TENSORS
 from fusedact.compat import is_jit_tracing
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
 from fusedact.ir import RESULT, Activate, Epilogue, Operand
@@ -146,6 +148,16 @@ class Op(ABC):
     @classmethod
     def from_attributes(cls, attributes: Sequence[int]) -> Op:
         return cls(*attributes)
+
+    def extended(self) -> Op:
+        """The same op for a traced activation that has tensors, which follow the other operands."""
+        return _extended(self)
+
+    def preactivation(self, operands: Mapping[str, Tensor]) -> tuple[Shape, torch.dtype]:
+        """The shape and dtype of what the activation is applied to."""
+        factors, residual = [operands[name] for name in self.factors], operands.get("residual")
+        dtype = factors[0].dtype if residual is None else torch.result_type(factors[0], residual)
+        return self.product_shape(*[tuple(factor.shape) for factor in factors]), dtype
 
     def arrange(self, **operands: Item) -> tuple[Item | None, ...]:
         """The operands in the order in which a call takes them."""
@@ -290,6 +302,15 @@ class Op(ABC):
 
     @abstractmethod
     def work(self, problem: Problem) -> Work: ...
+
+
+@lru_cache(1024)
+def _extended(op: Op) -> Op:
+    extended, old = copy.copy(op), op.epilogue
+    stages = [Activate(*TENSORS) if isinstance(stage, Activate) else stage for stage in old.stages]
+    epilogue = Epilogue(*stages, source=old.source, result=old.result)
+    vars(extended).update(operands=(*op.operands, *TENSORS), epilogue=epilogue)  # some ops are frozen
+    return extended
 
 
 def picker(names: Sequence[str], picked: Sequence[str | None]) -> Picker:

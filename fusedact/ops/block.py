@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -39,6 +40,15 @@ class Block(Op):
     @property
     def gated(self) -> bool:
         return UP in self.branches
+
+    def extended(self) -> Op:
+        block = super().extended()
+        vars(block).update(branches=self.branches | {GATE: self.branches[GATE].extended()})
+        return block
+
+    def preactivation(self, operands: Mapping[str, Tensor]) -> tuple[Shape, torch.dtype]:
+        input, weight = operands[INPUT], operands[self.branches[GATE].weight]
+        return (*input.shape[:-1], weight.shape[0]), input.dtype
 
     def middle(self, activation: Activation, *, owns_gradient: bool = False) -> Epilogue:
         """From the first layers' results to the second layer's input."""
@@ -117,7 +127,8 @@ class Block(Op):
         saved = [INPUT] if any(weight in wanted for weight in weights) else []
         saved += weights if INPUT in wanted else []
         saved += [name for name in self.down.saved(self.last(problem)) if name != HIDDEN]
-        return saved + self._kept(problem.activation, wanted)
+        kept = self._kept(problem.activation, wanted)
+        return [*saved, *kept, *(problem.activation.definition.tensors if GATE in kept else ())]
 
     def reference(self, activation: Activation, *operands: Operand) -> Tensor:
         named = self.named(operands)
@@ -131,6 +142,7 @@ class Block(Op):
     ) -> Tensor:
         """The result from smaller ops, each of which `call(op, activation, operands)` runs."""
         named = self.named(operands)
+        activation = replace(activation, tensors=tuple([named[name] for name in activation.definition.tensors]))
 
         def linear(layer: Matmul, input: Tensor, activation: Activation = LINEAR, **stages: Operand) -> Tensor:
             given = LINEAR_OP.arrange(input=input, weight=named[layer.weight], bias=named.get(layer.bias), **stages)
@@ -152,7 +164,7 @@ class Block(Op):
             flops=2 * depth * hidden.numel,
             bytes=nbytes(*problem.layouts, *problem.outputs, hidden, hidden),
             tail_bytes=nbytes(hidden),
-            tail_ops=1 + 2 * gated,
+            tail_ops=Activate(activation=problem.activation).passes + 2 * gated,
             products=2 + gated,
             output_ops=sum(stage.name != self.down.bias for stage in problem.epilogue.stages),
             saves_memory=gated or problem.activation.saves == "input",
@@ -165,11 +177,13 @@ class Block(Op):
         rebuilt = [HIDDEN] if self.down.weight in wanted and HIDDEN not in problem.written else []
         whole = [name for name in (GATE, HIDDEN, UP) if name in (*multiplied, *rebuilt)]
         biases = {layer.bias: wanted[layer.bias] for layer in layers.values() if layer.bias in wanted}
+        tensors = problem.activation.definition.tensors
+        learned = {name: wanted[name] for name in tensors if name in wanted}
         return MiddleBackward(
             self.middle(problem.activation, owns_gradient=owns_dy),
-            wanted=dict.fromkeys(whole, hidden_layout(problem)) | biases,
-            reads=[name for name in (GATE, UP, HIDDEN) if name in problem.written],
-            branches=self.trained_branches(wanted),
+            wanted=dict.fromkeys(whole, hidden_layout(problem)) | biases | learned,
+            reads=[*(name for name in (GATE, UP, HIDDEN) if name in problem.written), *tensors],
+            branches=[*self.trained_branches(wanted), *learned],
             biases={branch: layer.bias for branch, layer in layers.items()},
         )
 

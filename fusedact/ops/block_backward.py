@@ -106,4 +106,4 @@ def block_gradients(
         elif INPUT in wanted:
             gradients[INPUT] = input_gradient(kernels.mm, middle[branch], saved[layer.weight])
         middle.pop(branch, None)
-    return gradients | middle  # what remains are the biases' gradients
+    return gradients | middle  # what remains are the gradients of the biases and the activation's tensors

@@ -189,4 +189,4 @@ class Layer(Op):
         if self.starts_with_bias(stages, operands) and (kind == "matmul" or problem.device.type == "cpu"):
             stages = stages[1:]
         moved = nbytes(*problem.layouts, *problem.outputs)
-        return Work(kind, 2 * depth * y.numel, moved, nbytes(y), len(stages))
+        return Work(kind, 2 * depth * y.numel, moved, nbytes(y), sum(stage.passes for stage in stages))

@@ -43,6 +43,11 @@ class Lora(Op):
         self.operands = (*self.summed, *epilogue.operands)
         self.last_layer = Matmul("linear", LOW, "lora_b", "bias", epilogue)
 
+    def extended(self) -> Op:
+        op = super().extended()
+        vars(op).update(last_layer=self.last_layer.extended())
+        return op
+
     def takes_number(self, name: str) -> bool:
         return name == "scaling" or super().takes_number(name)
 

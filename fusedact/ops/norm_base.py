@@ -244,4 +244,5 @@ class Norm(Op):
     def work(self, problem: Problem) -> Work:
         (input,), stages = problem.factors, tail(problem.epilogue).stages
         moved = nbytes(*problem.layouts, *problem.outputs, input if self.measures else None)
-        return Work("norm", 0, moved, nbytes(problem.result), len(stages), saves_memory=self.recomputes(problem))
+        passes = sum(stage.passes for stage in stages)
+        return Work("norm", 0, moved, nbytes(problem.result), passes, saves_memory=self.recomputes(problem))

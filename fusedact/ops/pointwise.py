@@ -8,8 +8,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from fusedact import compat
 from fusedact.activations import Activation
+from fusedact.activations.expression import Kind, Z, probe
 from fusedact.errors import ArgumentTypeError, ArgumentValueError
 from fusedact.ir import Activate, Add, Epilogue, Operand, Scale, Stage
 from fusedact.ir.layout import Layout
@@ -83,14 +83,14 @@ def _check_gating(operands: Mapping[str, object]) -> None:
 @lru_cache(256)
 def _keeps_input(activation: Activation) -> bool:
     """Whether PyTorch's ops for it keep their input for backward. `relu(z) ** 2`, for one, does not."""
-    if activation.definition.gradient is None:
+    definition = activation.definition
+    if definition.keeps_input is not None:
+        return definition.keeps_input
+    if definition.gradient is None and (definition.derive is None or activation.lacks_kernel(True)):
         return False  # a user's function may hold tensors of any device and shape
-    kept: list[bool] = []
-    with torch.inference_mode(False), torch.enable_grad(), compat.modes_disabled():
-        z = torch.ones(1, device="cpu", requires_grad=True)
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor is z), lambda _: z):
-            activation.definition.reference(z, *activation.values)
-    return any(kept)
+    z = Kind(torch.float32, is_scalar=False, requires_grad=True)
+    _, kept = probe(lambda z: definition.reference(z, *activation.values), [z], torch.device("cpu"))
+    return Z in kept
 
 
 BIAS_ACTIVATION = Pointwise("bias_activation", "input", Add("bias"), Activate("prelu_weight"))

@@ -5,6 +5,8 @@ These are asked before an op sees the call, because planning it would already co
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import TypeGuard
 
 from torch import Tensor
@@ -15,6 +17,7 @@ from fusedact.policy.options import STATE
 POINTWISE_COST = 16  # of one element of a norm or a gate, in multiply-adds
 
 _SMALLEST_WORK = 2**17  # multiply-adds. A CPU core does as many in the time of a chain's checks
+_SMALLEST_EXPRESSION = 2**17  # elements. On a CPU, a few passes over as many cost what tracing and binding do
 _SMALLEST_FOLD = 2**20  # outputs. On a CPU, a pass over as many costs what folding BatchNorm in each call does
 
 
@@ -28,6 +31,13 @@ def too_small_to_fuse(input: object, cost: int) -> str | None:
     """`cost` is in multiply-adds for each element of the input."""
     if _follows_cpu_defaults(input) and input.numel() * cost < _SMALLEST_WORK:
         return "on so small an input, PyTorch's own ops take less time than choosing a kernel"
+    return None
+
+
+def too_small_to_trace(input: object, shape: Sequence[int]) -> str | None:
+    """For an activation that is an expression, on a tensor of this shape."""
+    if _follows_cpu_defaults(input) and math.prod(shape) < _SMALLEST_EXPRESSION:
+        return "takes less time as PyTorch's own ops on so small a tensor"
     return None
 
 

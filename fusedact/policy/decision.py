@@ -105,10 +105,7 @@ def unsupported(device: torch.device, tensors: Sequence[torch.Tensor | Layout | 
 
 def kernel_target(device: torch.device, activation: Activation, training: bool) -> Gpu | str:
     """The card on which Triton kernels can run this activation, or why they cannot."""
-    gpu, definition = describe(device), activation.definition
-    if isinstance(gpu, Gpu) and (definition.forward is None or (training and definition.backward is None)):
-        return f"{activation.name} has no Triton {'forward' if definition.forward is None else 'backward'}"
-    return gpu
+    return activation.lacks_kernel(training) or describe(device)
 
 
 def gpu_for(problem: Problem) -> Gpu | None:

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fusedact import compat
 from fusedact.activations import Activation
+from fusedact.activations.definition import TRACED
 from fusedact.compat import PLAIN_TYPES, is_plain
 from fusedact.ir import Operand
 from fusedact.ir.layout import layout_of
@@ -92,6 +93,8 @@ def _device_obstacle(tensors: Sequence[Tensor]) -> str | None:
 
 
 def _activation_obstacle(activation: Activation, input: Tensor) -> str | None:
+    if activation.name in TRACED:  # it was made for these dtypes and for autocast's state
+        return None
     autocast = autocast_dtype(input) is not None and activation.name != "prelu"
     if autocast or activation.definition.digest:
         zero = torch.zeros((), dtype=input.dtype, device=input.device)

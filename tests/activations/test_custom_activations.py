@@ -77,8 +77,8 @@ def test_one_that_saves_its_output(fused):
 
 
 def test_one_without_kernels_says_so(triton):
-    fusedact.register_activation("cube", reference=lambda z: z**3)
-    with pytest.raises(RuntimeError, match="cube has no Triton forward"):
+    fusedact.register_activation("cube", reference=lambda z: z.sum() ** 2 * z)
+    with pytest.raises(RuntimeError, match="cube calls `sum`"):
         fusedact.apply_activation(triton.tensor([2.0]), "cube")
     with fusedact.options(route="auto"):
         assert fusedact.apply_activation(triton.tensor([2.0]), "cube").item() == 8

@@ -122,7 +122,7 @@ ones = torch.ones
         (lambda: fusedact.linear(ones(2, 3), ones(4, 3, device="meta")), ValueError, "weight is on meta"),
         (lambda: fusedact.linear(ones(2, 3), ones(4, 3), activation="prelu"), ValueError, "needs prelu_weight"),
         (lambda: fusedact.linear(ones(2, 3), ones(4, 3), prelu_weight=ones(1)), ValueError, "not 'prelu'"),
-        (lambda: fusedact.linear(ones(2, 3), ones(4, 3), activation=torch.relu), TypeError, "activation must be"),
+        (lambda: fusedact.linear(ones(2, 3), ones(4, 3), activation=torch.nn.ReLU), TypeError, "activation must be"),
         (lambda: fusedact.linear(ones(2, 3), ones(4, 3), activation=torch.nn.Softmax()), TypeError, "got Softmax"),
     ],
 )

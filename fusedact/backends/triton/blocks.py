@@ -79,7 +79,7 @@ def _trace_first(block: Block, problem: Problem) -> Values[Value]:
     for index, (branch, layer) in enumerate(block.branches.items()):
         epilogue = layer.epilogue.select(LINEAR, operands)
         results[branch] = epilogue.trace(operands, product=Product(index))[epilogue.result]
-    return Values(block.middle(problem.activation), results)
+    return block.middle(problem.activation).trace(operands, **results)
 
 
 def _first_graph(block: Block, problem: Problem) -> EpilogueGraph:

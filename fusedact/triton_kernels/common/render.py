@@ -9,10 +9,12 @@ import torch
 
 from fusedact.ir.graph import Apply, EpilogueGraph, Primitive, Value
 from fusedact.ir.layout import Layout
-from fusedact.language import JitFunction, jit, tl
+from fusedact.language import JitFunction, jit, libdevice, tl
 from fusedact.triton_kernels.common.epilogue import Instruction
 from fusedact.triton_kernels.common.launch import index_type
 from fusedact.triton_kernels.common.tiling import Footprint
+
+_MOST_CHEAP_VALUES = 12  # more than every stage of a layer needs, and fewer than a long traced activation does
 
 
 @jit
@@ -28,6 +30,50 @@ def _subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @jit
 def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
+
+
+@jit
+def _divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a / b
+
+
+@jit
+def _power(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    a, b = tl.where(a > b, a, a), tl.where(a > b, b, b)  # tiles, even where one was a number
+    size = tl.where((b == 0) | (tl.abs(a) == 1), 1.0, libdevice.exp(b * libdevice.log(tl.abs(a))))
+    half = 0.5 * b
+    signed = tl.where(tl.floor(half) == half, size, -size)
+    return tl.where(a < 0, tl.where(tl.floor(b) == b, signed, libdevice.log(a)), size)
+
+
+@jit
+def _maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@jit
+def _minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@jit
+def _greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(a > b, 1.0, 0.0)
+
+
+@jit
+def _at_least(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(a >= b, 1.0, 0.0)
+
+
+@jit
+def _equal(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(a == b, 1.0, 0.0)
+
+
+@jit
+def _constant(number: tl.tensor) -> tl.tensor:
+    return number
 
 
 @jit
@@ -49,6 +95,14 @@ _PRIMITIVES = {
     Primitive.ADD: _add,
     Primitive.SUBTRACT: _subtract,
     Primitive.MULTIPLY: _multiply,
+    Primitive.DIVIDE: _divide,
+    Primitive.POWER: _power,
+    Primitive.MAXIMUM: _maximum,
+    Primitive.MINIMUM: _minimum,
+    Primitive.GREATER: _greater,
+    Primitive.AT_LEAST: _at_least,
+    Primitive.EQUAL: _equal,
+    Primitive.CONSTANT: _constant,
     Primitive.SELECT: _select,
     Primitive.RSTD: _rstd,
     Primitive.SLOPE_GRADIENT: _slope_gradient,
@@ -87,7 +141,7 @@ def function_of(value: Apply, fast: bool = False) -> JitFunction:
 
 def _is_cheap(graph: EpilogueGraph, value: Apply) -> bool:
     if isinstance(value.function, Primitive):
-        return True
+        return value.function not in (Primitive.DIVIDE, Primitive.POWER)
     definition = value.function.definition
     return definition.cheap or (definition.fast is not None and graph.output.dtype != torch.float32)
 
@@ -100,7 +154,8 @@ def footprint(graph: EpilogueGraph, row_dims: Sequence[int], col_dims: Sequence[
         if layout.axes(row_dims) and layout.axes(col_dims)
     ]
     stored = sum(dtype.itemsize for dtype in {store.dtype for store in graph.stores})
-    return Footprint(stored, sum(full), all(_is_cheap(graph, value) for value in graph.applied))
+    is_cheap = len(graph.applied) <= _MOST_CHEAP_VALUES and all(_is_cheap(graph, value) for value in graph.applied)
+    return Footprint(stored, sum(full), is_cheap)
 
 
 def offset_type(graph: EpilogueGraph, *inputs: Layout) -> tl.dtype:
