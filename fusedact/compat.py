@@ -88,6 +88,10 @@ may_be_view: Callable[[Tensor], bool] = _find("torch:Tensor._is_view")
 PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
+wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")  # makes a tensor without memory
+torch_functions_disabled = _find("torch._C:DisableTorchFunctionSubclass")
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether kernels can read this tensor's memory: it is no subclass, wrapper of vmap's, or lazy zero or negation."""
     if type(tensor) not in PLAIN_TYPES or not has_storage(tensor):
@@ -170,7 +174,6 @@ assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async")
 
 # PyTorch's choice of kernel, on which the strides of a result depend.
 
-_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
 _select_convolution = _find("torch._C:_select_conv_backend")
 _format_of_convolution = _find("torch._C:_conv_determine_backend_memory_format")
 _select_batch_norm = _find("torch._C:_select_batch_norm_backend")
@@ -183,7 +186,7 @@ class _Hollow(Tensor):
 
 
 def hollow_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _wrapper_subclass(_Hollow, shape, strides=strides, dtype=dtype, device=device)
+    return wrapper_subclass(_Hollow, shape, strides=strides, dtype=dtype, device=device)
 
 
 def convolves_in_channels_last(input: Tensor, weight: Tensor, *geometry: object) -> bool:

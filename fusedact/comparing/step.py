@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fusedact.rewrite.report.trial import tensors_in
+from fusedact.rewrite.report.trial import places
 
 
 class Results(NamedTuple):
@@ -34,7 +33,7 @@ def results_of(model: nn.Module, step: Callable[[Any], object]) -> Results:
     parameters, start = list(model.parameters()), time.perf_counter()
     with gradients_aside(parameters):
         returned = step(model)
-        outputs = {place: tensor.detach().to("cpu", copy=True) for place, tensor in _places(returned)}
+        outputs = {place: tensor.detach().to("cpu", copy=True) for place, tensor in places(returned)}
         if not outputs:
             raise ValueError(f"step must return the model's outputs or its loss as tensors, got {type(returned)}")
         loss = _loss(returned, parameters)
@@ -50,21 +49,7 @@ def _loss(returned: object, leaves: Iterable[Tensor]) -> Tensor | None:
     """None if there is no backward to run, or if the step has run it itself."""
     if any(leaf.grad is not None for leaf in leaves):
         return None
-    return next(
-        (tensor for _, tensor in _places(returned) if tensor.requires_grad and tensor.shape in ((), (1,))), None
-    )
-
-
-def _places(value: Any, place: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Tensor]]:
-    """Each tensor with its keys, by which the others still pair up where an option of `fuse` leaves one out."""
-    if isinstance(value, Mapping | tuple | list):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _places(item, (*place, key))
-    elif dataclasses.is_dataclass(value):
-        yield from _places({field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}, place)
-    else:
-        for index, tensor in enumerate(tensors_in(value)):
-            yield (*place, index), tensor
+    return next((tensor for _, tensor in places(returned) if tensor.requires_grad and tensor.shape in ((), (1,))), None)
 
 
 def _dense_on_cpu(gradient: Tensor | None) -> Tensor | None:

@@ -21,7 +21,8 @@ def rewrite_graph(module: GraphModule) -> GraphModule:
     for part in module.modules():
         if isinstance(part, GraphModule):
             simplify(part.graph)
-            chains, _ = match(part.graph, rms_norms=False)  # Inductor fuses that arithmetic with what surrounds it
+            # Inductor fuses the arithmetic of these with what surrounds it.
+            chains, _ = match(part.graph, rms_norms=False, losses=False)
             for chain, step in [(chain, step_for(chain)) for chain in chains]:
                 substitute(chain, step)
             part.recompile()

@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 SITE = "_fusedact_site"  # the attribute in which a rewritten module keeps its Site
+HEAD = "_fusedact_head"  # the attribute in which a module with a head keeps its HeadSite
 SWITCH = "_fusedact_switch"  # the attribute in which the function of a Switch keeps it
 ABSENT = object()
 

@@ -31,8 +31,8 @@ def _with_aliases(model: nn.Module, patterns: tuple[str, ...]) -> tuple[str, ...
     return (*patterns, *(glob.escape(name) for name, module in named if module in excluded and not excludes(name)))
 
 
-def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> Model:
-    """Make an existing model run its layers, norms, residuals and activations as fused ops.
+def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = (), logits: bool = True) -> Model:
+    """Make an existing model run its layers, norms, residuals, activations and loss as fused ops.
 
     The model is changed in place. Its classes, parameters, buffers, module names and hooks stay as they were, and so
     do its results, up to rounding. Code that cannot be reproduced exactly runs as before, and `explain` says why.
@@ -44,13 +44,15 @@ def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> 
             vendor's kernels. A frozen model refuses to train, and on a CPU its relu may turn NaN into 0.
         exclude: Globs over the names in `model.named_modules()`, such as `["head", "blocks.*.attn"]`. A module that
             matches is left alone, together with its children.
+        logits: With False, a call that computes a cross-entropy while gradients are enabled never holds all of its
+            logits, and returns None in their place. Any other call returns them as before.
 
     Returns:
         The same model.
 
     Raises:
-        TypeError: If `model` is not a `torch.nn.Module`, or `exclude` is not a list of strings.
-        ValueError: If a glob matches no module, or if `freeze` is set and a module is in training mode.
+        TypeError: If `model` is not a `torch.nn.Module`, `exclude` is not a list of strings or `logits` is no bool.
+        ValueError: If a glob matches no module, or if `freeze` is set with `logits=False` or in training mode.
 
     Warns:
         UserWarning: If there is nothing to fuse. The model itself warns once if a later change, such as a new hook,
@@ -73,6 +75,10 @@ def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> 
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name, _ in model.named_modules(remove_duplicate=False)):
             raise ValueError(f"exclude={pattern!r} matches none of the names in model.named_modules()")
+    if not isinstance(logits, bool):
+        raise TypeError(f"logits must be True or False, got {logits!r}")
+    if freeze and not logits:
+        raise ValueError("logits=False is for training, but freeze=True makes a snapshot for inference")
     if freeze and (training := [name for name, module in model.named_modules() if module.training]):
         raise ValueError(
             f"freeze=True makes a snapshot for inference, but {training[0] or 'the model'} is in training mode. "
@@ -80,7 +86,7 @@ def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> 
         )
     if compat.OBSTACLE is not None:  # importing fusedact has warned of it
         return model
-    if not rewrite(unfuse(model), Settings(freeze, _with_aliases(model, patterns))):
+    if not rewrite(unfuse(model), Settings(freeze, _with_aliases(model, patterns), logits=logits)):
         warnings.warn(
             f"fuse found nothing to fuse in {type(model).__name__}; fusedact.explain(model) says why", stacklevel=2
         )

@@ -20,12 +20,13 @@ from torch.fx import GraphModule, Proxy
 
 from fusedact.checkpoints import current_journal
 from fusedact.compat import BATCH_NORMS, GLOBAL_HOOKS, OBSTACLE, SCRIPT_MODULES, has_hooks, is_intercepted
-from fusedact.rewrite.capture.decorators import BODY, body_cell
-from fusedact.rewrite.capture.marks import SITE, declaration, unswitched
+from fusedact.rewrite.capture.decorators import BODY, body_cell, function_of
+from fusedact.rewrite.capture.marks import HEAD, SITE, declaration, unswitched
 from fusedact.rewrite.capture.paths import join, lineage
 from fusedact.rewrite.capture.recorder import Args, Kwargs
 from fusedact.rewrite.capture.refusal import Cause
 from fusedact.rewrite.capture.tracer import has_own_forward
+from fusedact.rewrite.install.heads import HeadSite, find_heads, switched_methods
 from fusedact.rewrite.install.switches import Code, Switch, declaring_class, is_eager, switch_for
 from fusedact.rewrite.install.variants import (
     IDLE,
@@ -53,6 +54,7 @@ class Settings:
     freeze: bool = False
     exclude: tuple[str, ...] = ()
     warned: bool = False
+    logits: bool = True
 
     def excludes(self, name: str) -> bool:
         return any(fnmatchcase(ancestor, pattern) for pattern in self.exclude for ancestor in lineage(name))
@@ -190,7 +192,8 @@ class Site:
 def _may_hold_chains(module: nn.Module) -> bool:
     if isinstance(module, (*SCRIPT_MODULES, GraphModule)):
         return False
-    is_pytorchs = type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.RMSNorm)
+    is_one_chain = isinstance(module, nn.CrossEntropyLoss | nn.RMSNorm)
+    is_pytorchs = type(module).__module__.startswith("torch.nn.") and not is_one_chain
     is_container = isinstance(module, (nn.Sequential, nn.ModuleList, nn.ModuleDict))
     return bool(is_container or module._modules or not is_pytorchs)
 
@@ -233,9 +236,26 @@ def _is_method(cls: type, name: str) -> bool:
     return isinstance(function, FunctionType) and len(inspect.signature(function).parameters) > 1
 
 
+def _names_a_loss(module: nn.Module, method: str) -> bool:
+    """A loss often needs an optional argument, which the likeliest call leaves out."""
+    names = function_of(type(module), method).__code__.co_names
+    return "cross_entropy" in names or any(isinstance(module._modules.get(name), nn.CrossEntropyLoss) for name in names)
+
+
+def head_sites(model: nn.Module, settings: Settings, prefix: str = "") -> Iterator[tuple[str, str, nn.Module]]:
+    """The name of each module whose loss `fuse` reaches without a trace, its head's path, and the module."""
+    heads = {} if settings.freeze else find_heads(model, guess=not settings.logits and not prefix)
+    for name, path in heads.items():
+        module = model.get_submodule(name)
+        if not settings.excludes(join(prefix, name, path)) and switched_methods(module, defers=not settings.logits):
+            yield join(prefix, name), path, module
+
+
 def rewrite(model: nn.Module, settings: Settings, prefix: str = "") -> bool:
     """Install sites wherever there is a chain, or may be one later. Return whether there is one now."""
     found, ancestors = False, set()  # of the modules that have sites
+    heads = list(head_sites(model, settings, prefix))
+    deferred = {join(name, path) for name, path, _ in heads if not settings.logits}
     for name, module in reversed(list(model.named_modules(prefix=prefix))):
         if settings.excludes(name) or not _may_hold_chains(module) or {SITE, _MEMBER} & vars(module).keys():
             continue
@@ -244,20 +264,27 @@ def rewrite(model: nn.Module, settings: Settings, prefix: str = "") -> bool:
         # BatchNorm stops a chain only while it trains, and a hook only while it is there.
         surveyed = dict(survey(module, Site(name, settings), as_if_eval=True))
         chosen = {method: variant for method, variant in surveyed.items() if variant.fusions or variant.blocked}
+        traceable = {method: variant for method, variant in surveyed.items() if not variant.failure}
+        losses = [method for method in traceable if not settings.freeze and _names_a_loss(module, method)]
+        chosen |= {method: traceable[method] for method in losses}
         encloses = settings.freeze and not chosen and name in ancestors
         if encloses:
-            chosen = {method: variant for method, variant in surveyed.items() if not variant.failure}
+            chosen = traceable
         if not chosen:
             continue
         layers = {layer for variant in chosen.values() for fusion in variant.fusions for layer in fusion.layers}
         blocked = {layer for variant in chosen.values() for layer in variant.blocked}
+        blocked |= {layer for layer in layers if join(name, layer) in deferred}
         methods = [(declaring_class(type(module), method), method) for method in chosen]
         vars(module)[SITE] = Site(name, settings, frozenset(layers - blocked), encloses, methods)
         if not has_own_forward(module):  # removing accelerate's hooks leaves the original bound here
             vars(module).pop("forward", None)
-        found |= any(variant.fusions for variant in chosen.values())
+        found |= bool(losses) or any(variant.fusions for variant in chosen.values())
         ancestors.update(["", *lineage(name)])
-    return found
+    for _, path, module in heads:
+        if HEAD not in vars(module):
+            vars(module)[HEAD] = HeadSite(path, settings, switched_methods(module, defers=not settings.logits))
+    return found or bool(heads)
 
 
 def restore(module: nn.Module) -> None:
@@ -266,6 +293,9 @@ def restore(module: nn.Module) -> None:
     if (site := vars(module).pop(SITE, None)) is not None:
         for switch in (*site.switches, *site.variants):
             switch.release(site)
+    if (head := vars(module).pop(HEAD, None)) is not None:
+        for switch in head.switches:
+            switch.release(head)
 
 
 def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:

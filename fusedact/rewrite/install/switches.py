@@ -21,7 +21,7 @@ from torch import nn
 from fusedact.compat import is_jit_tracing
 from fusedact.rewrite.capture.decorators import BODY, body_cell, closure
 from fusedact.rewrite.capture.guards import MISS, ORIGINAL
-from fusedact.rewrite.capture.marks import SITE, SWITCH, switch_of
+from fusedact.rewrite.capture.marks import HEAD, SITE, SWITCH, switch_of
 from fusedact.rewrite.capture.recorder import Args, Kwargs
 
 Code = Callable[[nn.Module, Args, Kwargs], Any]  # a variant's. It returns the method's result, MISS or ORIGINAL
@@ -59,12 +59,27 @@ def _make_room_on_the_stack() -> None:
     sys.setrecursionlimit(sys.getrecursionlimit() * 3 // 2)
 
 
+class _Getter:
+    """Holds the function of a class's property, which itself cannot be changed."""
+
+    def __init__(self, cls: type, name: str) -> None:
+        self._cls, self._name = cls, name
+
+    @property
+    def function(self) -> FunctionType:
+        return vars(self._cls)[self._name].fget
+
+    @function.setter
+    def function(self, function: FunctionType) -> None:
+        setattr(self._cls, self._name, vars(self._cls)[self._name].getter(function))
+
+
 class Switch:
     """Its `function` lies at `getattr(holder, attribute)`, where `original` lay."""
 
     MISS, ORIGINAL = MISS, ORIGINAL
 
-    def __init__(self, name: str, holder: type | CellType, attribute: str) -> None:
+    def __init__(self, name: str, holder: type | CellType | _Getter, attribute: str) -> None:
         self.name, self._holder, self._attribute = name, holder, attribute
         self.original: FunctionType = getattr(holder, attribute)
         self.users: WeakSet[object] = WeakSet()
@@ -88,8 +103,12 @@ class Switch:
     def offers(self, args: Args, kwargs: Kwargs) -> Iterable[Code]:
         """The code to try for a call, in turn."""
         self.updated_original()
-        site = args[0].__dict__.get(SITE) if args and isinstance(args[0], nn.Module) else None
-        return () if site is None else site.offers(self, args[0], args[1:], kwargs)
+        marks = args[0].__dict__ if args and isinstance(args[0], nn.Module) else {}
+        if HEAD in marks and (code := marks[HEAD].offer(self, args[0])) is not None:
+            return (code,)
+        if SITE not in marks or isinstance(self._holder, _Getter):
+            return ()
+        return marks[SITE].offers(self, args[0], args[1:], kwargs)
 
     def updated_original(self) -> FunctionType:
         """Whoever has set the defaults of the switch's function took it for the original."""
@@ -109,10 +128,16 @@ def declaring_class(cls: type, method: str) -> type:
 
 
 def switch_for(cls: type, method: str, user: object) -> Switch:
-    """The switch of a method, or with BODY of its body. It is made if there is none yet."""
+    """The switch of a method or a property, or with BODY of a method's body. It is made if there is none yet."""
     name = method.removesuffix(BODY)
     cell = body_cell(getattr(cls, name)) if method != name else None
-    holder, attribute = (declaring_class(cls, name), name) if cell is None else (cell, "cell_contents")
+    holder: type | CellType | _Getter
+    if cell is not None:
+        holder, attribute = cell, "cell_contents"
+    elif isinstance(getattr(cls, name), property):
+        holder, attribute = _Getter(declaring_class(cls, name), name), "function"
+    else:
+        holder, attribute = declaring_class(cls, name), name
     switch = switch_of(getattr(holder, attribute)) or Switch(name, holder, attribute)
     switch.users.add(user)
     return switch

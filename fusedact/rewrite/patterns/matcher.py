@@ -12,6 +12,7 @@ from fusedact.rewrite.patterns.blocks import block, gate_at
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.lora import adapted_at, down_block
+from fusedact.rewrite.patterns.loss import loss_at
 from fusedact.rewrite.patterns.misses import Miss, MissKind
 from fusedact.rewrite.patterns.nodes import (
     FUSED_NORMS,
@@ -39,10 +40,13 @@ _NORM_OPERANDS = {
 }
 
 
-def match(graph: Graph, mlps: bool = True, rms_norms: bool = True) -> tuple[list[Chain], dict[Node, Miss]]:
+def match(
+    graph: Graph, mlps: bool = True, rms_norms: bool = True, losses: bool = True
+) -> tuple[list[Chain], dict[Node, Miss]]:
     """The graph's chains, and for each layer or norm that something kept from its activation, what that was."""
     matcher = _Matcher()
     found = [chain for node in graph.nodes if rms_norms and (chain := matcher.take(rms_norm_at(node)))]
+    found += [chain for node in graph.nodes if losses and (chain := matcher.take(loss_at(node)))]
     gates = [chain for node in graph.nodes if (chain := matcher.take(gate_at(node)))]
     adapted = {chain.output: chain for node in graph.nodes if (chain := matcher.take(adapted_at(node)))}
     matcher.chains.update((chain.nodes[0], chain) for chain in adapted.values())

@@ -24,6 +24,7 @@ from fusedact.rewrite.patterns.blocks import BLOCK_OPERANDS
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.layers import fused_layer
 from fusedact.rewrite.patterns.lora_step import LORA_OPS, LoraStep
+from fusedact.rewrite.patterns.loss import LossStep
 from fusedact.rewrite.patterns.norm import fold
 from fusedact.rewrite.patterns.outline import Outline
 from fusedact.rewrite.patterns.parts import Draft, Operands, Part, is_dense
@@ -225,6 +226,7 @@ _STEPS: dict[str, type[Step]] = {
     "batch_norm": BatchNormStep,
     "group_norm": GroupNormStep,
     "instance_norm": InstanceNormStep,
+    "cross_entropy": LossStep,
     "rms_norm": RMSNormStep,
 }
 

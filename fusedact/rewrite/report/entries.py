@@ -26,6 +26,11 @@ class Fused:
     label: str = field(default="", compare=False)  # a short name for all its layers, such as their module's
     is_norm: bool = field(default=False, compare=False)  # it starts at a norm, which `layers` then names
 
+    @property
+    def is_loss(self) -> bool:
+        """It is the loss alone. Its `layers` only say where: they name the head, or the module that computes it."""
+        return self.pattern == "cross_entropy"
+
 
 @dataclass(frozen=True)
 class Skipped:
@@ -84,7 +89,7 @@ class Report:
         return "\n\n".join(["\n".join(self._summary()), *blocks])
 
     def _summary(self) -> Iterator[str]:
-        fused = {layer for chain in self.fused if not chain.is_norm for layer in chain.layers}
+        fused = {layer for chain in self.fused if not (chain.is_norm or chain.is_loss) for layer in chain.layers}
         norms = {chain.name for chain in self.fused if chain.is_norm}
         covered = f"{len(fused)} of {_count(len(fused.union(self.layers)), 'layer')}"
         covered += f" and {_count(len(norms), 'norm')}" if norms else ""

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from fusedact.compat import OBSTACLE
 from fusedact.policy.comparison import difference
-from fusedact.policy.options import record
+from fusedact.policy.options import Call, record
 from fusedact.rewrite.capture.decorators import BODY
-from fusedact.rewrite.capture.marks import SITE
+from fusedact.rewrite.capture.marks import HEAD, SITE
 from fusedact.rewrite.capture.paths import join, lineage
 from fusedact.rewrite.capture.tracer import is_layer
+from fusedact.rewrite.install.heads import HeadSite, deferrable_head, switched_methods
 from fusedact.rewrite.install.model import check_model, unfuse
-from fusedact.rewrite.install.sites import Settings, Site, rewrite, survey
+from fusedact.rewrite.install.sites import Settings, Site, head_sites, rewrite, survey
 from fusedact.rewrite.install.variants import Variant, trace_method
 from fusedact.rewrite.patterns.nodes import FUSED_NORMS
 from fusedact.rewrite.patterns.step import Step, observer
@@ -76,17 +77,20 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
     sites = _sites(model)
     settings = next((site.settings for site in sites.values()), Settings())
     chains, rows = _preview(model, settings, is_applied=bool(sites))
-    distance = None
+    distance, losses = None, _losses(model, settings)
     if args or kwargs:
         previewed = chains.values()
         with contextlib.ExitStack() as undo:
             if not sites:
                 undo.callback(unfuse, model)
                 rewrite(model, settings)
-            chains, distance = _observe(model, args, kwargs)
+            chains, calls, distance = _observe(model, args, kwargs)
+            losses = _losses_that_ran(losses, calls, chains)
             rows += _idle(model, previewed, chains)
     layers = _layer_names(model)
-    fused = _labelled(_in_order(dict.fromkeys(chains.values()), model), layers)  # each arm of a branch has a copy
+    fused = _labelled(
+        _in_order(dict.fromkeys([*chains.values(), *losses]), model), layers
+    )  # each arm of a branch has a copy
     skipped = sorted(_in_order(_standing(rows, chains, layers), model), key=lambda row: not row.has_activation)
     return Report(fused, skipped, bool(sites), settings.freeze, distance, layers)
 
@@ -100,8 +104,28 @@ def _layer_names(model: nn.Module) -> tuple[str, ...]:
     return tuple(name for name in names if name not in wrappers and not isinstance(found[name], _NO_PRODUCTS))
 
 
-def _sites(model: nn.Module) -> dict[nn.Module, Site]:
-    return {module: vars(module)[SITE] for module in model.modules() if SITE in vars(module)}
+def _sites(model: nn.Module) -> dict[tuple[nn.Module, str], Site | HeadSite]:
+    """By their modules and attributes."""
+    return {
+        (module, key): vars(module)[key] for module in model.modules() for key in (SITE, HEAD) if key in vars(module)
+    }
+
+
+def _losses(model: nn.Module, settings: Settings) -> list[Fused]:
+    """An entry for each head whose loss is fused outside any trace."""
+    losses = {}
+    for name, path, module in head_sites(model, settings):
+        head, is_deferred = join(name, path), not settings.logits and deferrable_head(module, path) is not None
+        if is_deferred or switched_methods(module, defers=False):
+            losses[head] = Fused(head, (head,), "linear_cross_entropy" if is_deferred else "cross_entropy")
+    return list(losses.values())
+
+
+def _losses_that_ran(losses: list[Fused], calls: list[Call], chains: Chains) -> list[Fused]:
+    """With their routes. A model's calls do not say which head they are for, so this shows the first."""
+    traced = {chain.pattern for chain in chains.values()}
+    call = next((call for call in calls if call.op.endswith("cross_entropy") and call.op not in traced), None)
+    return [replace(loss, pattern=call.op, route=call.route, reason=call.reason) for loss in losses if call]
 
 
 def _entries(name: str, variant: Variant) -> Chains:
@@ -144,7 +168,7 @@ def _preview(model: nn.Module, settings: Settings, is_applied: bool) -> tuple[Ch
 
 def _standing(rows: list[Skipped], chains: Chains, layers: tuple[str, ...]) -> Iterable[Skipped]:
     """One row for each name, unless a chain contradicts it: another trace may have seen more than the row's did."""
-    fused = {name for chain in chains.values() for name in chain.layers}
+    fused = {name for chain in chains.values() if not chain.is_loss for name in chain.layers}
     activated = {
         name for step, chain in chains.items() if step.activation for name in chain.layers[:-1] or chain.layers
     }
@@ -179,8 +203,10 @@ def _in_order(entries: Iterable[Entry], model: nn.Module) -> list[Entry]:
     return sorted(entries, key=lambda entry: order.get(entry.name, order.get(entry.name.rpartition(".")[0], 0)))
 
 
-def _observe(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Chains, float | None]:
-    """The chains that ran on these inputs, with their routes, and the largest difference from the unfused model."""
+def _observe(
+    model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Chains, list[Call], float | None]:
+    """The chains that ran on these inputs with their routes, all calls, and the largest difference from unfused."""
     routes: dict[Step, dict[tuple[str, str], None]] = defaultdict(dict)
 
     def observe(step: Step, call: Callable[[], Tensor]) -> Tensor:
@@ -192,17 +218,18 @@ def _observe(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, obje
 
     token = observer.set(observe)
     try:
-        outputs = trial_outputs(model, args, kwargs)
+        with record() as all_calls:
+            outputs = trial_outputs(model, args, kwargs)
     finally:
         observer.reset(token)
     sites = _sites(model)
     try:
-        for module in sites:
-            del vars(module)[SITE]
+        for module, key in sites:
+            del vars(module)[key]
         expected = trial_outputs(model, args, kwargs)
     finally:
-        for module, site in sites.items():
-            vars(module)[SITE] = site
+        for (module, key), site in sites.items():
+            vars(module)[key] = site
 
     chains: Chains = {}
     for name, variant in _variants(model):
@@ -210,8 +237,8 @@ def _observe(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, obje
             if step in routes:
                 route, reason = (" / ".join(dict.fromkeys(column)) for column in zip(*routes[step]))
                 chains[step] = replace(chain, route=route, reason=reason)
-    distances = [difference(ours.cpu(), theirs.cpu()).element for ours, theirs in zip(outputs, expected)]
-    return chains, max(distances, default=None)
+    distances = [difference(outputs[place].cpu(), expected[place].cpu()).element for place in outputs.keys() & expected]
+    return chains, all_calls, max(distances, default=None)
 
 
 def _variants(model: nn.Module) -> Iterator[tuple[str, Variant]]:

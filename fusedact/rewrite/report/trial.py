@@ -22,12 +22,12 @@ from fusedact.compat import tree_leaves, tree_map_only
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers"}
 
 
-def trial_outputs(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
-    """The tensors that the model returns for copies of these arguments."""
+def trial_outputs(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[object, Tensor]:
+    """By their places, the tensors that the model returns for copies of these arguments."""
     copies = _Copies(model)
     args, kwargs = list(map(copies.of, args)), {name: copies.of(value) for name, value in kwargs.items()}
     with leaving_no_trace(model):
-        return [tensor.detach().clone() for tensor in tensors_in(model(*args, **kwargs))]
+        return {place: tensor.detach().clone() for place, tensor in places(model(*args, **kwargs))}
 
 
 @contextlib.contextmanager
@@ -40,6 +40,18 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
         if (numpy := sys.modules.get("numpy")) is not None:
             undo.callback(numpy.random.set_state, numpy.random.get_state(legacy=False))
         yield
+
+
+def places(value: Any, place: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], Tensor]]:
+    """Each tensor with its keys, by which the others still pair up where an option of `fuse` leaves one out."""
+    if isinstance(value, Mapping | tuple | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from places(item, (*place, key))
+    elif dataclasses.is_dataclass(value):
+        yield from places({field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}, place)
+    else:
+        for index, tensor in enumerate(tensors_in(value)):
+            yield (*place, index), tensor
 
 
 def tensors_in(output: object) -> Iterator[Tensor]:

@@ -108,6 +108,34 @@ def fine_tuned_by_accelerate(mesh):
     assert_close(losses, expected_losses, **TOLERANCE)
 
 
+def language_model_loss(mesh):
+    """A head that is sharded on its own is freed as soon as it has run, so it must compute its logits."""
+    from torch.distributed.fsdp import fully_shard
+
+    def sharded(model, *parts):
+        return [fully_shard(module, mesh=mesh, reshard_after_forward=True) for module in (*parts, model)][-1]
+
+    for wrap, logits, op in [
+        (nn.parallel.DistributedDataParallel, True, "cross_entropy"),
+        (nn.parallel.DistributedDataParallel, False, "linear_cross_entropy"),
+        (sharded, False, "linear_cross_entropy"),
+        (lambda model: sharded(model, model.lm_head), False, "cross_entropy"),
+    ]:
+        plain = llama(layers=1)
+        model = wrap(fusedact.fuse(copy.deepcopy(plain), logits=logits))
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (model, plain)]
+        for batch in torch.randint(16, (2, WORLD, 2, 6)):
+            with fusedact.record() as calls:
+                model(batch[dist.get_rank()], labels=batch[dist.get_rank()]).loss.backward()
+            assert ops_of(calls)[-1] == op
+            plain(batch.flatten(0, 1), labels=batch.flatten(0, 1)).loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        whole = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+        assert_close(whole, list(plain.parameters()), **TOLERANCE)
+
+
 def tensor_parallel(mesh):
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -131,10 +159,17 @@ def tensor_parallel(mesh):
 @pytest.mark.skipif(sys.platform != "linux" or not dist.is_available(), reason="needs gloo and an interface named lo")
 @pytest.mark.parametrize(
     "scenario",
-    ["data_parallel", "batch_norm_in_triton", "fully_sharded", "fine_tuned_by_accelerate", "tensor_parallel"],
+    [
+        "data_parallel",
+        "batch_norm_in_triton",
+        "fully_sharded",
+        "fine_tuned_by_accelerate",
+        "language_model_loss",
+        "tensor_parallel",
+    ],
 )
 def test_two_processes(scenario, tmp_path):
-    if scenario == "fine_tuned_by_accelerate":
+    if scenario in ("fine_tuned_by_accelerate", "language_model_loss"):
         pytest.importorskip("peft")
     command = [sys.executable, "-m", "tests.rewrite.install.test_distributed", scenario, str(tmp_path / "store")]
     options = {
