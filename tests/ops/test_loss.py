@@ -81,6 +81,18 @@ def test_frozen_operands(fused, frozen, reduction):
     check(fused, arguments | {"reduction": reduction, "ignore_index": 3}, frozen)
 
 
+@pytest.mark.usefixtures("small_chunks")
+def test_a_function_as_the_activation_and_its_parameter(fused):
+    def with_cap(loss):
+        return lambda cap, **rest: loss(activation=lambda z: cap * torch.tanh(z / cap), **rest)
+
+    def reference(input, weight, target, activation):
+        return plain_loss(activation(F.linear(input, weight)), target)
+
+    arguments = head(fused) | {"cap": fused.randn(70).abs() + 1}
+    check(fused, arguments, function=with_cap(fusedact.linear_cross_entropy), reference=with_cap(reference))
+
+
 def test_rows_of_several_tiles_that_start_with_masked_classes(fused):
     arguments = head(fused, rows=(3,), classes=8200) | {"bias": fused.randn(8200)}
     arguments["bias"][:4100] = -math.inf
