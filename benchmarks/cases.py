@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from benchmarks.job import Settings
 from fusedact.bench import shapes
 from fusedact.bench.case import Case, block
-from fusedact.bench.models import ModelCase, checkpointed, language, lora, vision, vocoder
+from fusedact.bench.models import ModelCase, checkpointed, language, language_loss, lora, vision, vocoder
 
 
 def models(gpu: bool) -> list[ModelCase]:
@@ -35,6 +40,40 @@ def models(gpu: bool) -> list[ModelCase]:
     ]
 
 
+def _llama(vocabulary: int, width: int, hidden: int, layers: int, heads: int, key_heads: int) -> dict[str, Any]:
+    sizes = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": layers}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": key_heads, "use_cache": False}
+
+
+LLAMAS = {
+    "SmolLM2-135M": _llama(49152, 576, 1536, 30, 9, 3) | {"tie_word_embeddings": True},
+    "Llama-3.2-1B": _llama(128256, 2048, 8192, 16, 32, 8) | {"tie_word_embeddings": True},
+    "Llama-3-8B": _llama(128256, 4096, 14336, 32, 32, 8),
+}
+
+
+def _loss_as_in_trainer(model: Any, tokens: Tensor) -> Tensor:
+    """A 16-bit model runs under autocast, which narrows the products of PEFT's float32 adapters."""
+    narrow = model.dtype != torch.float32 and not tokens.is_meta
+    with torch.autocast(tokens.device.type, model.dtype) if narrow else contextlib.nullcontext():
+        return language_loss(model, tokens)
+
+
+def finetuning(gpu: bool) -> list[ModelCase]:
+    """Each step by default, and then with `logits=False`."""
+    small, large = ("Llama-3.2-1B", "Llama-3-8B") if gpu else ("SmolLM2-135M",) * 2
+    adapters, found = partial(lora, r=16, lora_alpha=32), []
+    for model, how, shape, adapt in [
+        (small, "LoRA", (4, 2048) if gpu else (2, 256), [adapters]),
+        (large, "checkpointed LoRA", (2, 2048) if gpu else (2, 512), [checkpointed, adapters]),
+        (small, "full", (4, 2048) if gpu else (3, 256), []),
+    ]:
+        case = language(f"{model}, {how}", "LlamaForCausalLM", shape, adapt=adapt, **LLAMAS[model])
+        case = replace(case, forward=_loss_as_in_trainer, needs=["transformers", "peft"])
+        found += [case, replace(case, name=f"{case.name}, logits=False", options={"logits": False})]
+    return found
+
+
 def sizes(gpu: bool) -> list[ModelCase]:
     """Frozen models that serve inputs of many sizes."""
     distilbert, resnet = language("", "DistilBertModel", (1, 64), training=False), vision("", "resnet18", 1, 128)
@@ -46,6 +85,7 @@ def sizes(gpu: bool) -> list[ModelCase]:
 
 GROUPS: dict[str, Callable[[bool], Sequence[Case | ModelCase]]] = {
     "models": models,
+    "finetuning": finetuning,
     "sizes": sizes,
     "layers": shapes.layers,
     "blocks": shapes.blocks,

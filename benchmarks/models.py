@@ -8,7 +8,9 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +33,7 @@ def job(step: str, group: str, case: ModelCase, process: int, settings: Settings
     return Job(
         step,
         f"{case.name}, {MODES[case.training]}, process {process}",
-        partial(_serve if case.served else _time, case, settings),
+        partial(_serve, case, settings) if case.served else partial(_time, group, case, settings),
         needs=[*case.needs, "psutil"] if case.served else case.needs,
         limit=(COMPILING_LIMIT if settings.gpu else CPU_LIMIT) + 4 * LONGER * settings.seconds,
         memory=(32 if case.training else 4) * 2**30,
@@ -41,7 +43,7 @@ def job(step: str, group: str, case: ModelCase, process: int, settings: Settings
     )
 
 
-def _time(case: ModelCase, settings: Settings) -> Result:
+def _time(group: str, case: ModelCase, settings: Settings) -> Result:
     turns.take(turns.Turn.SHARED)
     variants: dict[str, Callable[[nn.Module], Any]] = {"fusedact": partial(fusedact.fuse, **case.options)}
     if not case.training:
@@ -50,6 +52,8 @@ def _time(case: ModelCase, settings: Settings) -> Result:
         variants["compile+freezing"] = _compiled_with_freezing
     elif settings.compile == "all" or (settings.compile == "sample" and settings.gpu):
         variants["compile"] = partial(torch.compile, dynamic=False)
+    if group == "finetuning" and settings.gpu and settings.compile != "none" and find_spec("liger_kernel"):
+        variants["Liger-Kernel"] = _with_liger
     field = prepare(case, variants, settings.device, getattr(torch, settings.dtype))
     turns.take(turns.Turn.EXCLUSIVE)
     return Result(facts=field.measure(settings.device, LONGER * settings.seconds))
@@ -57,6 +61,20 @@ def _time(case: ModelCase, settings: Settings) -> Result:
 
 def _compiled_with_freezing(model: nn.Module) -> Callable[..., Any]:
     return torch._inductor.config.patch(freezing=True)(torch.compile(model, dynamic=False).forward)
+
+
+def _with_liger(model: Any) -> nn.Module:
+    """All its default patches for a Llama. They would also change transformers itself, and so the other contenders."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama, liger_rotary_pos_emb
+    from transformers.models.llama import modeling_llama
+
+    llama = next(module for module in model.modules() if isinstance(module, modeling_llama.LlamaForCausalLM))
+    with mock.patch.dict(vars(modeling_llama)):
+        apply_liger_kernel_to_llama(model=llama)
+    with_rope = mock.patch.object(modeling_llama, "apply_rotary_pos_emb", liger_rotary_pos_emb)
+    for layer in llama.model.layers:
+        layer.self_attn.forward = with_rope(layer.self_attn.forward)
+    return model
 
 
 def prepare(
@@ -67,8 +85,10 @@ def prepare(
     allowed, expected = _allowed_errors(case, model, x, dtype), _results(case, model, x)
     steps = {"eager": partial(_step, case, model, x)}
     row: Row = {"first_call_seconds": {}, "errors": {}, "failures": {}}
+    # The copies share what a fine-tuning leaves alone, so that four of a large model fit on one card.
+    shared = {id(each): each for each in model.parameters() if not each.requires_grad}
     for name, variant in variants.items():
-        ours, twin, start = name.startswith("fusedact"), copy.deepcopy(model), turns.clock()
+        ours, twin, start = name.startswith("fusedact"), copy.deepcopy(model, dict(shared)), turns.clock()
         try:
             twin = variant(twin)
             errors = _errors(_results(case, twin, x), expected)
@@ -143,7 +163,7 @@ def _allowed_errors(case: ModelCase, model: nn.Module, x: Tensor, dtype: torch.d
     least = TOLERANCE[torch.float32]
     if dtype == torch.float32:
         return [least, least]
-    certain = copy.deepcopy(model)
+    certain, x = copy.deepcopy(model), x[:1] if case.vocabulary else x  # all of a batch's logits may not fit in float32
     for module in _dropouts(certain):
         module.p = 0.0
     rounded = _step(case, certain, x)

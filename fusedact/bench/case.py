@@ -26,7 +26,7 @@ class Case:
     op: str
     activation: str
     shapes: Mapping[str, tuple[int, ...]]  # by the op's argument names
-    settings: Mapping[str, object] = field(default_factory=dict)  # the arguments that are not tensors
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the arguments that are not tensors
     channels_last: bool = False
 
     @property

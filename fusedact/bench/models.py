@@ -109,10 +109,10 @@ def checkpointed(model: Any) -> nn.Module:
     return model
 
 
-def lora(model: nn.Module) -> nn.Module:
+def lora(model: nn.Module, **config: Any) -> nn.Module:
     peft = import_module("peft")
     # PEFT's usual zeros would leave half of the gradients zero, and so unchecked.
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **config))
 
 
 def _torchvision(architecture: str) -> nn.Module:

@@ -35,12 +35,12 @@ def check_training(wrapped, plain, expected):
 
 
 def blocks():
-    return nn.Sequential(mlp(), Gated(), layer())
+    return nn.Sequential(mlp(), Gated(), nn.RMSNorm(8), layer())
 
 
 def data_parallel(mesh):
     fused, plain = twins(blocks())
-    check_training(nn.parallel.DistributedDataParallel(fused), plain, ["mlp", "gated_mlp", "linear"])
+    check_training(nn.parallel.DistributedDataParallel(fused), plain, ["mlp", "gated_mlp", "rms_norm", "linear"])
     fused, plain = twins(with_lora(Gated(), ["gate", "down"]))
     check_training(nn.parallel.DistributedDataParallel(fused), plain, ["lora_linear", "lora_down"])
 
@@ -75,7 +75,7 @@ def fully_sharded(mesh):
             fully_shard(module, mesh=mesh)
         if not fuse_first:
             fusedact.fuse(model)
-        check_training(model, plain, ["mlp", "gated_mlp", "linear"])
+        check_training(model, plain, ["mlp", "gated_mlp", "rms_norm", "linear"])
         check_training(fusedact.unfuse(model), plain, [])
 
 
