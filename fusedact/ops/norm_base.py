@@ -178,7 +178,8 @@ class Norm(Op):
         wanted = {name: self.aligned(layout) for name, layout in problem.wanted.items() if name in rest.operands}
         if reaches_norm(problem.wanted):
             wanted[rest.source] = self.product_layout(problem.device, problem.operands)
-        return EpilogueBackward(rest, wanted)
+        # Where the tail is computed again, its backward starts from the norm's own result.
+        return EpilogueBackward(rest, wanted, [rest.source, *rest.operands] if self.recomputes(problem) else None)
 
     def tail_only(self, problem: Problem, of_tail: Backward) -> Backward:
         """The whole backward, where it ends with the tail."""

@@ -150,7 +150,8 @@ def test_what_is_saved(fused, name):
     saved, y = saved_tensors(lambda: fusedact.linear(x, weight, activation=name))
     is_output = [tensor.data_ptr() == y.data_ptr() for tensor in saved if tensor.shape == y.shape]
     constant_slope = name in ("linear", "neg", "ceil", "floor", "round", "sign", "step")
-    assert is_output == ([] if constant_slope else [name in FROM_OUTPUT])
+    may_be_edited = name in ("relu6", "leaky_relu", "leakyrelu", "elu", "selu")  # PyTorch keeps the input of these
+    assert is_output == ([] if constant_slope else [name in FROM_OUTPUT and not may_be_edited])
 
 
 @pytest.mark.parametrize("activation", ALL, ids=str)

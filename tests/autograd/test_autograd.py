@@ -160,9 +160,10 @@ def test_jit_trace(name):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*")
 @pytest.mark.parametrize(("stride", "zeros"), [(1, (1, 1)), (2, (1, 1)), (4, (1, 1)), (3, (0, 0))])
 def test_a_traced_layer_with_same_padding_takes_other_sizes(stride, zeros):
-    layer, x = fusedact.nn.FusedConv1d(3, 4, 3, stride, padding="same", activation="relu"), torch.randn(5, 3, 9)
+    weight, x = torch.randn(4, 3, 3), torch.randn(5, 3, 9)
+    layer = lambda x: fusedact.conv1d(x, weight, stride=stride, padding="same", activation="relu")  # noqa: E731
     traced = torchscript("trace")(layer, torch.randn(2, 3, 6))
-    assert_same(traced(x), F.conv1d(F.pad(x, zeros), layer.weight, layer.bias, stride).relu())
+    assert_same(traced(x), F.conv1d(F.pad(x, zeros), weight, stride=stride).relu())
 
 
 TRANSFORMS = {

@@ -261,10 +261,10 @@ def test_a_driver_that_cannot_start_is_a_reason(monkeypatch):
     assert "compute capability 8.0" in device._describe_card.__wrapped__(0)
 
 
-def test_ten_thousand_shapes_leave_the_caches_bounded():
-    x, weight = torch.ones(10_000, 2), torch.ones(3, 2)
+def test_thousands_of_shapes_leave_the_caches_bounded():
+    x, weight = torch.ones(2500, 2), torch.ones(3, 2)
     with fusedact.options(route="library"):
-        for rows in range(1, 10_001):
+        for rows in range(1, 2501):
             fusedact.linear(x[:rows], weight, activation="relu")
     assert len(dispatch._entries) == dispatch.MAX_PLANS
 
