@@ -22,7 +22,6 @@ def test_the_losses_follow_eagers(trainer, monkeypatch, capsys, tmp_path):
     with fusedact.options(route="library"):  # "auto" leaves so few tokens to PyTorch
         runpy.run_path(SCRIPT, run_name="__main__")
     output = capsys.readouterr().out
-    print(output)
 
     ran = set(re.findall(r"calls of (\w+) on the route library", output))
     assert ran >= {"lora_linear", "lora_down", "rms_norm"}

@@ -18,6 +18,7 @@ POINTWISE_COST = 16  # of one element of a norm or a gate, in multiply-adds
 
 _SMALLEST_WORK = 2**17  # multiply-adds. A CPU core does as many in the time of a chain's checks
 _SMALLEST_EXPRESSION = 2**17  # elements. On a CPU, a few passes over as many cost what tracing and binding do
+_SMALLEST_ADAPTED = 2**22  # the same, for the longer checks of a layer with an adapter
 _SMALLEST_FOLD = 2**20  # outputs. On a CPU, a pass over as many costs what folding BatchNorm in each call does
 
 
@@ -38,6 +39,13 @@ def too_small_to_trace(input: object, shape: Sequence[int]) -> str | None:
     """For an activation that is an expression, on a tensor of this shape."""
     if _follows_cpu_defaults(input) and math.prod(shape) < _SMALLEST_EXPRESSION:
         return "takes less time as PyTorch's own ops on so small a tensor"
+    return None
+
+
+def too_small_to_adapt(input: object, outputs: int) -> str | None:
+    """For a layer with an adapter and so many outputs, as when a language model decodes one token."""
+    if _follows_cpu_defaults(input) and input.numel() * outputs < _SMALLEST_ADAPTED:
+        return "on so small an input, PyTorch's own ops take less time than checking an adapter's operands"
     return None
 
 

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from fusedact.dispatch import dispatch
 from fusedact.ops.lora import LORA_DOWN, LORA_LINEAR, LORA_UPDATE
+from fusedact.policy.chains import too_small_to_adapt
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.parts import Draft, Operands, is_dense
-from fusedact.rewrite.patterns.step import Step, compute_dtype
+from fusedact.rewrite.patterns.step import Attempt, Step, StepValues, compute_dtype
 
 LORA_OPS = {op.name: op for op in (LORA_LINEAR, LORA_UPDATE, LORA_DOWN)}
 
@@ -35,7 +36,7 @@ class LoraStep(Step):
         self._op, self._middle = LORA_OPS[chain.op], chain.middle
         self._base = chain.layers[0] if "weight" in chain.operands else None
         thin = chain.layers[self._base is not None :]
-        self._adapters = list(zip(thin[::2], thin[1::2]))
+        self._adapters, self._lora_b = list(zip(thin[::2], thin[1::2])), self.names.index("lora_b 0")
         self._multipliers, self._divisors = (
             [
                 [name for name in chain.operands if name.startswith(kind) and name.endswith(f" {index}")]
@@ -43,6 +44,11 @@ class LoraStep(Step):
             ]
             for kind in ("mul ", "div ")
         )
+
+    def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
+        input, b = values[0], values[self._lora_b]
+        reason = too_small_to_adapt(input, max(b.shape, default=0) if is_dense(b) else 0)
+        return self.decline(reason) if reason else self._attempts
 
     def draft(self, operands: Operands) -> Draft | None:
         input, base = operands["input"], operands.get("base")

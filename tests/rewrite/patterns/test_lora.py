@@ -219,3 +219,12 @@ def test_the_compile_backend_finds_them():
     compiled, graphs = compile_and_list(copy.deepcopy(plain))
     assert_same(compiled, plain, torch.randn(5, 8), tolerance=EXACT)
     assert graphs == [BLOCK]
+
+
+@on_routes("auto")
+def test_one_token_runs_as_the_model_wrote_it():
+    fused, plain = twins(with_lora(Gated(576, 1536), ALL))
+    for rows, route in [(1, "unfused"), (128, "library")]:
+        with fusedact.record() as calls:
+            assert assert_same(fused, plain, torch.randn(rows, 576)) == BLOCK
+        assert [call.route for call in calls] == [route] * 3
