@@ -25,6 +25,7 @@ def test_the_losses_follow_eagers(trainer, monkeypatch, capsys, tmp_path):
 
     ran = set(re.findall(r"calls of (\w+) on the route library", output))
     assert ran >= {"lora_linear", "lora_down", "rms_norm"}
+    assert trainer or "cross_entropy" in ran
     eager, fused = zip(*[map(float, row) for row in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", output, re.MULTILINE)])
     assert len(fused) == 3 and fused[-1] < fused[0] - 0.1
     assert fused == pytest.approx(eager, abs=2e-4)

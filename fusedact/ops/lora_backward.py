@@ -80,9 +80,10 @@ def lora_gradients(
     if kernels.middle is not None:
         gradients |= kernels.middle(saved, {HIDDEN: gradients.pop(INPUT).view(operands[INPUT].shape)})
 
-    input = gradients.pop(HIDDEN, saved.get(HIDDEN, saved.get(INPUT)))
+    values = {**saved, HIDDEN: gradients.pop(HIDDEN)} if HIDDEN in gradients else saved
+    input = HIDDEN if HIDDEN in values else INPUT
     if "lora_a" in wanted:
-        finish_weight("lora_a", torch.mm, d_low, saved.get(LORA_INPUT, input))
+        finish_weight("lora_a", torch.mm, d_low, values[LORA_INPUT if LORA_INPUT in operands else input])
     if "weight" in wanted:
-        finish_weight("weight", kernels.mm, dz, input)
+        finish_weight("weight", kernels.mm, dz, values[input])
     return fitted(gradients, wanted)

@@ -1,10 +1,12 @@
 """lora_linear, and the two ops that `fuse` uses beside it."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.profiler import profile
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -116,6 +118,7 @@ def test_a_checkpoint_that_ends_in_it_repeats_only_the_first_thin_product(fused,
     assert checkpointed == flops(plain(op)) + 2 * 15 * keywords["lora_a"].numel()
 
 
+@pytest.mark.slow
 @on_the_library_route
 @each_op
 def test_it_compiles_whole_and_takes_a_changing_scaling(world, op):
@@ -138,6 +141,19 @@ def test_the_compiled_kernel_passes_its_check_at_a_kink(compiled, adapters):
         )
         with compiled.on_route():
             fusedact.lora_linear(**on_device(compiled, layer(BF16, adapters)), activation="relu").sum().backward()
+
+
+@pytest.mark.slow
+def test_a_compiled_checkpoint_leaves_the_products_to_the_compiler():
+    keywords, counts = arguments("lora_linear", without=("scale", "output_scale")), []
+    for function in fusedact.lora_linear, plain("lora_linear"):
+        step = torch.compile(partial(checkpoint, function, use_reentrant=False), backend="aot_eager", fullgraph=True)
+        with fusedact.options(route="library"):
+            step(**keywords).sum().backward()
+            with profile() as trace:
+                step(**keywords).sum().backward()
+        counts.append(sum(event.name in ("aten::mm", "aten::addmm") for event in trace.events()))
+    assert 0 < counts[0] <= counts[1]
 
 
 def auto_route(op, rows, inner, outer, dtype, adapters, device):

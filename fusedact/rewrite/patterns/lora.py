@@ -114,10 +114,15 @@ def _readings(first: _Adapter) -> Iterator[Chain]:
         if later.a.input is not first.a.input or later.cast or mutates(later.sum):  # it has a dropout of its own
             break
         adapters.append(later)
-    if base := _linear_at(first.base):
+    if (base := _linear_at(first.base)) and not _is_subclass(base.weight):
         yield _chain(base, adapters)
     if not mutates(first.sum):  # somebody else may hold the base's result
         yield _chain(None, adapters)
+
+
+def _is_subclass(weight: Argument) -> bool:
+    """Such as a quantised weight, which must see the model's own call. The tracer has facts only of plain tensors."""
+    return isinstance(weight, Node) and "path" in weight.meta and "facts" not in weight.meta
 
 
 def _chain(base: LayerNode | None, adapters: list[_Adapter]) -> Chain:

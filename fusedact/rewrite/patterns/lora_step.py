@@ -37,13 +37,12 @@ class LoraStep(Step):
         self._base = chain.layers[0] if "weight" in chain.operands else None
         thin = chain.layers[self._base is not None :]
         self._adapters, self._lora_b = list(zip(thin[::2], thin[1::2])), self.names.index("lora_b 0")
-        self._multipliers, self._divisors = (
-            [
-                [name for name in chain.operands if name.startswith(kind) and name.endswith(f" {index}")]
-                for index in range(len(self._adapters))
-            ]
-            for kind in ("mul ", "div ")
-        )
+        self._multipliers, self._divisors = self._numbers("mul"), self._numbers("div")
+
+    def _numbers(self, operation: str) -> list[list[str]]:
+        """For each adapter, the names of the numbers with which this operation scales it."""
+        names = [name for name in self.names if name.startswith(f"{operation} ")]
+        return [[name for name in names if name.endswith(f" {index}")] for index in range(len(self._adapters))]
 
     def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
         input, b = values[0], values[self._lora_b]
@@ -53,10 +52,10 @@ class LoraStep(Step):
     def draft(self, operands: Operands) -> Draft | None:
         input, base = operands["input"], operands.get("base")
         if self._base is not None:
-            dtype, operands["weight"] = (
-                compute_dtype(input),
-                _matrix(self._base, input, operands["weight"], operands["bias"]),
-            )
+            dtype, weight = compute_dtype(input), _matrix(self._base, input, operands["weight"], operands["bias"])
+            if weight is None:
+                return None
+            operands["weight"] = weight
         elif is_dense(base) and base.is_contiguous():  # the sum lies as the base's result does
             dtype = base.dtype
         else:

@@ -201,6 +201,23 @@ def test_a_quantised_base_stays_opaque(forward):
     assert torch.equal(*fused.fc.kept, *plain.fc.kept)
 
 
+class Halved(torch.Tensor):
+    """A weight that stands for half of its values, as a quantised one stands for others."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is F.linear:
+            return F.linear(args[0], args[1].as_subclass(torch.Tensor) / 2, *args[2:])
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def test_a_quantised_weight_sees_the_models_own_call():
+    fused, plain = twins(net(SPELLINGS["transposes"], **weights()))
+    for model in fused, plain:
+        model.fc.weight = nn.Parameter(model.fc.weight.detach().as_subclass(Halved), requires_grad=False)
+    assert assert_same(fused, plain, torch.randn(5, 8), tolerance=EXACT) == ["lora_update"]
+
+
 @pytest.mark.parametrize("after", [nn.Identity, nn.Tanh])
 def test_a_checkpoint_runs_no_more_matmuls_than_eager(after):
     models, counts = twins(with_lora(nn.Sequential(Gated(), after()), ALL)), []
