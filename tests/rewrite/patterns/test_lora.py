@@ -242,6 +242,8 @@ def test_the_compile_backend_finds_them():
 def test_one_token_runs_as_the_model_wrote_it():
     fused, plain = twins(with_lora(Gated(576, 1536), ALL))
     for rows, route in [(1, "unfused"), (128, "library")]:
+        x = torch.randn(rows, 576)
         with fusedact.record() as calls:
-            assert assert_same(fused, plain, torch.randn(rows, 576)) == BLOCK
-        assert [call.route for call in calls] == [route] * 3
+            got, expected = (results(model, x)["gradients"] for model in (fused, plain))
+        assert [(call.op, call.route) for call in calls] == [(op, route) for op in BLOCK]
+        assert max(difference(*pair).relative_element for pair in zip(got, expected)) <= 2e-5
