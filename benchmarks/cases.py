@@ -14,7 +14,17 @@ from torch import Tensor
 from benchmarks.job import Settings
 from fusedact.bench import shapes
 from fusedact.bench.case import Case, block
-from fusedact.bench.models import ModelCase, checkpointed, language, language_loss, lora, vision, vocoder
+from fusedact.bench.models import (
+    ModelCase,
+    Siren,
+    checkpointed,
+    contiguous,
+    language,
+    language_loss,
+    lora,
+    vision,
+    vocoder,
+)
 
 
 def models(gpu: bool) -> list[ModelCase]:
@@ -32,6 +42,7 @@ def models(gpu: bool) -> list[ModelCase]:
         llama_style("Llama-style with LoRA", adapt=[lora]),
         vision("ResNet-50", "resnet50", images, training=True),
         vision("EfficientNet-B0", "efficientnet_b0", images, training=True),
+        *cpu_training(gpu),
         *(vision("MobileNetV2", "mobilenet_v2", batch) for batch in batches),
         *(vision("ResNet-50", "resnet50", batch) for batch in batches),
         vision("ConvNeXt-T", "convnext_tiny", images),
@@ -74,6 +85,14 @@ def finetuning(gpu: bool) -> list[ModelCase]:
     return found
 
 
+def cpu_training(gpu: bool) -> list[ModelCase]:
+    """Those that a CPU's vector kernels are for, beside EfficientNet-B0 in channels_last."""
+    mobilenet = vision("MobileNetV3", "mobilenet_v3_large", 8, training=True)
+    efficientnet = vision("EfficientNet-B0", "efficientnet_b0", 8, training=True)
+    siren = ModelCase("SIREN, 16384 points", Siren, (16384, 2), training=True)
+    return [] if gpu else [contiguous(efficientnet), mobilenet, contiguous(mobilenet), siren]
+
+
 def sizes(gpu: bool) -> list[ModelCase]:
     """Frozen models that serve inputs of many sizes."""
     distilbert, resnet = language("", "DistilBertModel", (1, 64), training=False), vision("", "resnet18", 1, 128)
@@ -91,6 +110,7 @@ GROUPS: dict[str, Callable[[bool], Sequence[Case | ModelCase]]] = {
     "blocks": shapes.blocks,
     "narrow": shapes.narrow,
     "norms": shapes.norms,
+    "passes": shapes.passes,
     "media": shapes.media,
     "calls": shapes.calls,
     "convolutions": shapes.convolutions,
@@ -116,4 +136,4 @@ def chosen(settings: Settings) -> list[tuple[str, Case | ModelCase]]:
 
 def compiled(gpu: bool) -> list[Case]:
     """The layers on which torch.compile races by default."""
-    return [*shapes.sample(gpu), *shapes.norms(gpu), *shapes.media(gpu), shapes.calls(gpu)[0]]
+    return [*shapes.sample(gpu), *shapes.norms(gpu), *shapes.passes(gpu), *shapes.media(gpu), shapes.calls(gpu)[0]]

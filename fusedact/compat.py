@@ -90,6 +90,8 @@ PLAIN_TYPES = (Tensor, nn.Parameter)
 
 wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")  # makes a tensor without memory
 torch_functions_disabled = _find("torch._C:DisableTorchFunctionSubclass")
+# `data_ptr` counts as asking to write, which copies a copy-on-write tensor. torch 2.11 has no other.
+read_only_address = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 
 
 def is_plain(tensor: Tensor) -> bool:

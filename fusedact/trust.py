@@ -32,8 +32,9 @@ class _Trial(threading.local):
 
 _trial = _Trial()
 _trusted: set[tuple[str, torch.device]] = set()
-# On any other device a Triton kernel is interpreted or only compiled, or it is under test.
-_device_types: tuple[str, ...] = ("cuda",)
+VECTOR_KERNELS = "vector"
+# A CPU's vector kernels, and Triton's by their device type. On any other, those are interpreted or only compiled.
+_required: tuple[str, ...] = ("cuda", VECTOR_KERNELS)
 
 
 def admit(name: str, device: torch.device, source: Callable[[], Hashable], compile: Callable[[], str | None]) -> bool:
@@ -57,8 +58,8 @@ def grant(codes: Iterable[str], device: torch.device) -> None:
     _trusted.update((code, device) for code in codes)
 
 
-def is_required(device: torch.device) -> bool:
-    return device.type in _device_types
+def is_required(kernels: torch.device | str) -> bool:
+    return getattr(kernels, "type", kernels) in _required
 
 
 def is_in_trial() -> bool:
@@ -87,12 +88,12 @@ def trial_run() -> Iterator[set[str]]:
 
 
 @contextmanager
-def required_on(*device_types: str) -> Iterator[None]:
-    """For tests: as in a new process, check the kernels of these devices, and of no others."""
-    global _device_types, _trusted
-    before = _device_types, _trusted
-    _device_types, _trusted = device_types, set()
+def required_on(*kernels: str) -> Iterator[None]:
+    """For tests: as in a new process, check the vector kernels or those of these device types, and no others."""
+    global _required, _trusted
+    before = _required, _trusted
+    _required, _trusted = kernels, set()
     try:
         yield
     finally:
-        _device_types, _trusted = before
+        _required, _trusted = before

@@ -10,11 +10,17 @@ from torch.utils._pytree import tree_leaves
 
 import fusedact
 from fusedact import trust
+from fusedact.backends.candidate import VECTOR, Winner
+from fusedact.backends.cpu import target
+from fusedact.policy.cache import imposing
 from fusedact.policy.device import describe, stand_in
 from fusedact.policy.options import STATE
 from fusedact.triton_kernels.common.launch import Launch
 from tests.support import ptx
+from tests.support.guards import guarded_launches
 from tests.support.harness import CUDA, World
+
+HOST = target.HOST
 
 
 def pytest_configure(config):
@@ -23,9 +29,12 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch, tmp_path):
+def _isolated(request, monkeypatch, tmp_path):
     torch.manual_seed(0)
     monkeypatch.setenv("FUSEDACT_CACHE_DIR", str(tmp_path / "tuning"))
+    # Compiling takes time, and the in-place passes need their tests too. The world "vector" and slow tests have both.
+    if request.node.get_closest_marker("slow") is None:
+        monkeypatch.setattr(target, "HOST", "the vector kernels are switched off")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     # A cached plan keeps the thresholds that an earlier test patched. On a GPU, its launches also bypass Triton's JIT.
     STATE.epoch += 1
@@ -48,6 +57,22 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Launch, "__call__", noting)
     return names
+
+
+@pytest.fixture
+def llvmlite(monkeypatch):
+    """The vector kernels can run, where the default rules pick them."""
+    if isinstance(HOST, str):
+        pytest.skip(HOST)
+    monkeypatch.setattr(target, "HOST", HOST)
+
+
+@pytest.fixture
+def vector(llvmlite):
+    """The library route on the vector kernels, at every size, and with guard regions around their memory."""
+    winner = Winner("library", VECTOR, gradient_kernel=VECTOR, passes=VECTOR)
+    with imposing(winner), _world("library", []) as world, guarded_launches() as world.vector_launches:
+        yield world
 
 
 @contextlib.contextmanager
@@ -89,13 +114,22 @@ def compiled(request, launches):
         yield world
 
 
-@pytest.fixture(params=["triton", "library"])
+VECTOR_WORLD = pytest.param("vector", marks=pytest.mark.exhaustive)
+
+
+def _any_world(request, launches):
+    if request.param == "vector":
+        yield request.getfixturevalue("vector")
+    else:
+        with _world(request.param, launches) as world:
+            yield world
+
+
+@pytest.fixture(params=["triton", "library", VECTOR_WORLD])
 def fused(request, launches):
-    with _world(request.param, launches) as world:
-        yield world
+    yield from _any_world(request, launches)
 
 
-@pytest.fixture(params=["triton", "gpu-library", "library", "unfused"])
+@pytest.fixture(params=["triton", "gpu-library", "library", "unfused", VECTOR_WORLD])
 def world(request, launches):
-    with _world(request.param, launches) as world:
-        yield world
+    yield from _any_world(request, launches)

@@ -15,7 +15,7 @@ from fusedact.ops.base import Argument, Backward, Problem
 Planned = TypeVar("Planned", covariant=True)
 
 PYTORCH = "pytorch"  # the kernel that eager calls, which runs every product
-IN_PLACE, TRITON = "in_place", "triton"  # the back ends that run epilogues as passes
+IN_PLACE, TRITON, VECTOR = "in_place", "triton", "vector"  # the back ends that run epilogues as passes
 
 
 class Winner(NamedTuple):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fusedact.backends.candidate import TRITON, Candidate, Forward, Winner
+from fusedact.backends.candidate import TRITON, VECTOR, Candidate, Forward, Winner
+from fusedact.backends.cpu import candidates as cpu
 from fusedact.backends.eager import candidates as eager
 from fusedact.backends.triton import candidates as triton
 from fusedact.ops.base import Backward, Problem
@@ -16,6 +17,8 @@ def forwards(problem: Problem, route: str, gpu: Gpu | None) -> Iterator[Candidat
     if gpu is not None and problem.result.numel:
         yield from triton.forwards(problem, route, gpu)
     if route == "library":
+        if gpu is None and cpu.can_run(problem):
+            yield from cpu.forwards(problem)
         yield from eager.forwards(problem)
 
 
@@ -23,4 +26,6 @@ def backwards(problem: Problem, forward: Winner, gpu: Gpu | None) -> Iterator[Ca
     """Every forward saves the same tensors, so any of these can follow it."""
     if gpu is not None and problem.result.numel and forward.passes == TRITON:
         yield from triton.backwards(problem, forward, gpu)
+    if forward.passes == VECTOR:
+        yield from cpu.backwards(problem)
     yield from eager.backwards(problem)

@@ -152,6 +152,11 @@ def linear(name: str, rows: int, inner: int, outer: int, activation: str, bias: 
     return Case(f"{name} {rows}x{inner} to {outer}", "linear", activation, shapes)
 
 
+def gating(name: str, rows: int, hidden: int, activation: str) -> Case:
+    shapes = dict.fromkeys(("gate", "up"), (rows, hidden))
+    return Case(f"{name} gating of {rows}x{hidden}", "gated_activation", activation, shapes)
+
+
 def head_and_loss(name: str, rows: int, features: int, classes: int, cap: int | None = None) -> Case:
     shapes = {"input": (rows, features), "weight": (classes, features)}
     label = f"{name} {rows}x{features} to {classes}" + ", capped" * bool(cap)

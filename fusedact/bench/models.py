@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -37,6 +37,7 @@ class ModelCase:
     adapt: Sequence[Adapt] = ()  # applied in order, once the model has its dtype
     forward: Callable[[nn.Module, Tensor], Tensor] = first_output
     options: Mapping[str, Any] = field(default_factory=dict)  # of `fuse`
+    channels_last: bool = True  # for a model of images
     served: Sequence[Shape] = ()  # the shapes that a frozen model gets in shuffled order, in place of one
 
     def model(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
@@ -44,7 +45,7 @@ class ModelCase:
         with device:
             model: Any = self.build().to(device, dtype)
         if len(self.shape) == 4:
-            model.to(memory_format=torch.channels_last)
+            model.to(memory_format=self._image_format)
             _calibrate(model, self.input(self.shape, device, dtype))
         for adapt in self.adapt:
             model = adapt(model)
@@ -52,7 +53,11 @@ class ModelCase:
 
     def input(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> Tensor:
         x = torch.randint(self.vocabulary, shape) if self.vocabulary else torch.randn(shape, dtype=dtype)
-        return x.to(device, memory_format=torch.channels_last if x.dim() == 4 else torch.contiguous_format)
+        return x.to(device, memory_format=self._image_format if x.dim() == 4 else torch.contiguous_format)
+
+    @property
+    def _image_format(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
 
     def step(self, model: nn.Module, x: Tensor) -> list[Tensor]:
         """The output. In training the last tensor is a loss, which is made up if the model has none."""
@@ -77,6 +82,29 @@ def vision(name: str, architecture: str, batch: int, size: int = 224, training: 
     """`architecture` is torchvision's name."""
     build = partial(_torchvision, architecture)
     return ModelCase(f"{name}, batch {batch}", build, (batch, 3, size, size), training, needs=["torchvision"])
+
+
+def contiguous(case: ModelCase) -> ModelCase:
+    return replace(case, name=f"{case.name}, NCHW", channels_last=False)
+
+
+class Siren(nn.Module):
+    """A network from coordinates to colours, whose activations are sines. Its weights keep them from being chaotic."""
+
+    FREQUENCY = 30.0
+
+    def __init__(self, width: int = 256, depth: int = 4) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(2, width), *[nn.Linear(width, width) for _ in range(depth - 1)]])
+        self.head = nn.Linear(width, 3)
+        for weight in [layer.weight for layer in self.modules() if isinstance(layer, nn.Linear)][1:]:
+            bound = (6 / width) ** 0.5 / self.FREQUENCY
+            nn.init.uniform_(weight, -bound, bound)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = torch.sin(self.FREQUENCY * layer(x))
+        return self.head(x)
 
 
 def language(

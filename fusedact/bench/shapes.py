@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fusedact.bench.case import Case, block, convolution, linear, norm, other_convolution
+from fusedact.bench.case import Case, block, convolution, gating, linear, norm, other_convolution
 
 # The arguments of `convolution`, from `size` to `activation`, and whether a skip connection is added.
 Conv = tuple[int, int | None, int, int, int, str, bool]
@@ -61,6 +61,14 @@ def norms(gpu: bool) -> list[Case]:
             norm("UNet", (batch // 4, 320, 64, 64), "silu", channels_last=channels_last, groups=32),
         )
     ]
+
+
+def passes(gpu: bool) -> list[Case]:
+    """Each is one pass in inference and two in training, so its share of the roofline is that of a copy's bandwidth."""
+    rows = 16384 if gpu else 1024
+    shapes = {"input": (rows, 3072), "bias": (3072,)}
+    biased = [Case(f"Bias and {name} of {rows}x3072", "bias_activation", name, shapes) for name in ("silu", "sin")]
+    return [gating("Llama", rows, 2816, "silu"), *biased]
 
 
 def media(gpu: bool) -> list[Case]:

@@ -9,8 +9,11 @@ import math
 from collections.abc import Sequence
 from typing import TypeGuard
 
+import torch
 from torch import Tensor
 
+from fusedact.backends.cpu.walk import LANES
+from fusedact.policy import vector_rules
 from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE
 
@@ -58,6 +61,24 @@ def too_small_to_fold(input: object, outputs: float) -> str | None:
 
 def already_in_place(input: object, keeps_less: bool) -> str | None:
     """For a norm whose later stages all work in place. `keeps_less` says that the fused op saves backward a tensor."""
-    if _follows_cpu_defaults(input) and not keeps_less:
+    if _follows_cpu_defaults(input) and not keeps_less and not _takes_vector_norm(input):
         return "the model already works in place after the norm, as the fused op would on a CPU"
     return None
+
+
+def _takes_vector_norm(input: Tensor) -> bool:
+    if not vector_rules.are_default() or input.numel() * input.element_size() < vector_rules.SMALLEST_BYTES:
+        return False
+    return input.dim() > 1 and (input.shape[1] if input.stride(1) == 1 else math.prod(input.shape[2:])) >= LANES
+
+
+def no_faster_depthwise(input: object, weight: object, stride: int) -> str | None:
+    """For a grouped convolution with nothing to fuse."""
+    if _follows_cpu_defaults(input) and isinstance(weight, Tensor) and input.dim() == weight.dim() == 4:
+        channels, _, height, width = weight.shape
+        is_depthwise = weight.shape[1] == 1 and input.shape[1] == channels and input.dtype == torch.float32
+        is_large = input.numel() * height * width >= vector_rules.SMALLEST_DEPTHWISE * stride**2
+        trains = torch.is_grad_enabled() and input.requires_grad and weight.requires_grad
+        if is_depthwise and is_large and (trains or input.is_contiguous()):
+            return None
+    return "there is nothing to fuse, and we have no faster kernel for this convolution"

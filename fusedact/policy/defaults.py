@@ -15,11 +15,7 @@ from fusedact.backends.vendor.kernels import AS_MATMUL, CUBLASLT, CUDNN, ONEDNN,
 from fusedact.ops.base import Problem, Work
 from fusedact.ops.rms_norm import RMSNorm
 from fusedact.policy.gpu_rules import H200, HOPPER_RULES
-from fusedact.policy.rule import Evidence, KernelRule, Processor, RouteRule
-
-EPYC_AVX2 = "amd-epyc-avx2-2-threads.json"
-EPYC_AVX512 = "amd-epyc-avx512-2-threads.json"
-XEON = "intel-xeon-2-00ghz-avx512-2-threads.json"
+from fusedact.policy.rule import EPYC_AVX2, EPYC_AVX512, XEON, Evidence, KernelRule, Processor, RouteRule
 
 
 def _is_float32_matmul(product: VendorProblem) -> bool:

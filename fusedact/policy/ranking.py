@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from fusedact.backends import listing
-from fusedact.backends.candidate import PYTORCH, TRITON, Candidate, Forward, Planned, Winner
+from fusedact.backends.candidate import IN_PLACE, PYTORCH, TRITON, VECTOR, Candidate, Forward, Planned, Winner
 from fusedact.backends.problem import VendorProblem
 from fusedact.ops.base import Backward, Problem
-from fusedact.policy import gpu_rules
-from fusedact.policy.defaults import KERNEL_RULES, ROUTE_RULES, SMALLEST_ADAPTED_BYTES, avoided_ops
+from fusedact.policy import defaults, gpu_rules, vector_rules
+from fusedact.policy.defaults import ROUTE_RULES, SMALLEST_ADAPTED_BYTES, avoided_ops
 from fusedact.policy.rule import KernelRule, this_processor
 from fusedact.triton_kernels.common.launch import Gpu
+
+KERNEL_RULES = *vector_rules.KERNEL_RULES, *defaults.KERNEL_RULES
 
 
 def default_route(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
@@ -25,8 +27,11 @@ def default_route(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
         if best.name.passes != TRITON:
             return "unfused", "we have no kernel for these shapes"
         return gpu_rules.route(problem, work, gpu, best.plan())
+    for rule in vector_rules.ROUTE_RULES:
+        if rule.applies(problem, work):
+            return "library", rule.reason
     if problem.training and definition.gradient is None:
-        return "unfused", f"without Triton, backward would have to compute {definition.name} again"
+        return "unfused", f"without a kernel, backward would have to compute {definition.name} again"
     if problem.device.type != "cpu":
         keeps_less = work.saves_memory and problem.training
         return (
@@ -63,7 +68,10 @@ def forwards(problem: Problem, route: str, gpu: Gpu | None, tuned: Winner) -> It
         first, second = _rank(candidate.product, name.kernel), _rank(candidate.second_product, name.second_kernel)
         return name.kernel != tuned.kernel, first, name.second_kernel != tuned.second_kernel, second
 
-    yield from (min(group, key=rank) for group in _by_passes(listing.forwards(problem, "library", gpu), tuned))
+    passes = tuned.passes
+    if passes is None and gpu is None:
+        passes = VECTOR if vector_rules.prefers_passes(problem) else IN_PLACE
+    yield from (min(group, key=rank) for group in _by_passes(listing.forwards(problem, "library", gpu), passes))
 
 
 def backwards(
@@ -76,17 +84,17 @@ def backwards(
         is_preferred = name == TRITON and gpu_rules.prefers_own_gradients(problem, forward, forced=forced)
         return name != tuned.gradient_kernel, not is_preferred, _rank(candidate.product, name, gradients=True)
 
-    for group in _by_passes(listing.backwards(problem, forward, gpu), forward):
+    for group in _by_passes(listing.backwards(problem, forward, gpu), forward.passes):
         best = min(group, key=rank)
         yield best
         if best.name.route == "triton":  # PyTorch's gradients, after the same passes
             yield from (each for each in group if each.name.gradient_kernel == PYTORCH)
 
 
-def _by_passes(candidates: Iterable[Candidate[Planned]], preferred: Winner) -> list[list[Candidate[Planned]]]:
+def _by_passes(candidates: Iterable[Candidate[Planned]], preferred: str | None) -> list[list[Candidate[Planned]]]:
     """A group for each back end, with the preferred one first."""
     groups = {passes: list(group) for passes, group in groupby(candidates, lambda each: each.name.passes)}
-    return [groups[passes] for passes in sorted(groups, key=lambda passes: passes != preferred.passes)]
+    return [groups[passes] for passes in sorted(groups, key=lambda passes: passes != preferred)]
 
 
 def _rank(product: VendorProblem | None, kernel: str | None, *, gradients: bool = False) -> tuple[int, int]:

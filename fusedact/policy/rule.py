@@ -12,6 +12,10 @@ import torch
 from fusedact.backends.problem import VendorProblem
 from fusedact.ops.base import Problem, Work
 
+EPYC_AVX2 = "amd-epyc-avx2-2-threads.json"
+EPYC_AVX512 = "amd-epyc-avx512-2-threads.json"
+XEON = "intel-xeon-2-00ghz-avx512-2-threads.json"
+
 
 class Processor(Enum):
     """The kinds of CPU that have rules of their own."""

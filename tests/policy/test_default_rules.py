@@ -12,7 +12,7 @@ from benchmarks.records import RESULTS, Record
 from fusedact.backends.candidate import Winner
 from fusedact.backends.vendor import onednn
 from fusedact.bench.harness import MODES
-from fusedact.policy import defaults, ranking
+from fusedact.policy import defaults, ranking, vector_rules
 from fusedact.policy.defaults import EVIDENCE, KERNEL_RULES, ROUTE_RULES
 from fusedact.policy.device import describe
 from fusedact.policy.gpu_rules import HOPPER_RULES
@@ -71,6 +71,24 @@ def test_a_kernel_rule_decides_the_rows_that_it_cites(rule, monkeypatch):
         of_forward = ranking.deciding_rule(forward.product, forward.name.kernel)
         of_gradients = ranking.deciding_rule(backward.product, backward.name.gradient_kernel, gradients=True)
         assert (of_forward is rule, of_gradients is rule) == (rule.forward, rule.gradients)
+
+
+@pytest.mark.usefixtures("llvmlite")
+@pytest.mark.parametrize(
+    "rule", [*vector_rules.KERNEL_RULES, *vector_rules.ROUTE_RULES], ids=lambda x: label(x.evidence)
+)
+def test_a_rule_for_the_vector_kernels_decides_the_rows_that_it_cites(rule):
+    pytest.importorskip("triton")
+    if not vector_rules.are_default():
+        pytest.skip("the vector kernels are not the default on this platform")
+    for problem in cited_problems(rule.evidence):
+        forward = next(ranking.forwards(problem, "library", None, Winner("library"))).name
+        assert forward.passes == "vector"
+        if rule in vector_rules.ROUTE_RULES:
+            assert ranking.default_route(problem, None) == ("library", rule.reason)
+        else:
+            backward = next(ranking.backwards(problem, forward, None, Winner("library"), forced=False)).name
+            assert (forward.kernel == "vector", backward.gradient_kernel == "vector") == (rule.forward, rule.gradients)
 
 
 @pytest.mark.parametrize("rule", HOPPER_RULES, ids=lambda rule: rule.reason)

@@ -181,6 +181,7 @@ class World:
     device: str
     has_kernels: bool
     launches: list
+    vector_launches: list | None = None  # on a CPU's vector kernels, their sources
 
     def tensor(self, data, dtype=torch.float32, grad=False):
         return torch.as_tensor(data, dtype=dtype, device=self.device).clone().requires_grad_(grad)

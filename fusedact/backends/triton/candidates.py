@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from fusedact.backends import losses, rms_norm
+from fusedact.backends import losses, norms, rms_norm
 from fusedact.backends.candidate import TRITON, Candidate, Forward, Winner
-from fusedact.backends.triton import blocks, layers, lora, norms
+from fusedact.backends.triton import blocks, layers, lora
+from fusedact.backends.triton.norms import KERNELS as NORM_KERNELS
 from fusedact.backends.vendor import candidates as vendor
 from fusedact.ops.base import Backward, Problem
 from fusedact.ops.block import Block
@@ -29,7 +30,7 @@ _RMS = rms_norm.RMSKernels(rms.plan_forward, rms.plan_backward, plan_pointwise)
 def forwards(problem: Problem, route: str, gpu: Gpu) -> Iterator[Candidate[Forward]]:
     """On the Triton route, the first is the tile rules' own pick. The others are planned only if they are asked for."""
     if isinstance(problem.op, Norm):  # no vendor's norm has an epilogue, so both routes do the same
-        yield Candidate(Winner(route, passes=TRITON), partial(norms.forward, problem.op, problem))
+        yield Candidate(Winner(route, passes=TRITON), partial(norms.forward, NORM_KERNELS, problem.op, problem))
     elif isinstance(problem.op, Loss):
         yield losses.forward(problem.op, problem, Winner(route, passes=TRITON), plan_rows)
     elif isinstance(problem.op, RMSNorm):
@@ -46,7 +47,7 @@ def forwards(problem: Problem, route: str, gpu: Gpu) -> Iterator[Candidate[Forwa
 def backwards(problem: Problem, forward: Winner, gpu: Gpu) -> Iterator[Candidate[Backward]]:
     op = problem.op
     if isinstance(op, Norm):
-        yield Candidate(Winner(forward.route, passes=TRITON), partial(norms.backward, op, problem))
+        yield Candidate(Winner(forward.route, passes=TRITON), partial(norms.backward, NORM_KERNELS, op, problem))
     if isinstance(op, Loss):
         yield losses.backward(op, problem, Winner(forward.route, passes=TRITON), plan_rows)
     if isinstance(op, RMSNorm):

@@ -219,7 +219,7 @@ def frozen_steps(chains: list[Chain]) -> list[Step]:
 
 
 def _can_freeze(chain: Chain) -> bool:
-    if len(chain.layers) != 1 or chain.op == "matmul":
+    if len(chain.layers) != 1 or chain.op == "matmul" or chain.is_bare:
         return False
     return _constant_operands(chain).issuperset({"weight", "bias", *{"norm", "output_norm"}.intersection(chain.stages)})
 

@@ -89,6 +89,11 @@ class Chain:
         return len(self.nodes) == 1 and self.op != "rms_norm"
 
     @property
+    def is_worth_a_step(self) -> bool:
+        """A bare depthwise convolution is, for the sake of its kernel."""
+        return not self.is_bare or any(layer.depthwise_stride for layer in self.layers)
+
+    @property
     def is_complete(self) -> bool:
         """Whether each part is followed by a stage that it needs."""
         stages = self.stages

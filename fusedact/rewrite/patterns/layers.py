@@ -11,6 +11,7 @@ from torch.fx.node import Argument, map_arg
 from fusedact.ops.convolution import TORCH_CONVOLUTIONS
 from fusedact.ops.layer import Layer
 from fusedact.ops.matmul import LINEAR_OP, MATMUL
+from fusedact.policy import vector_rules
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import arguments, family_name, mutates
 from fusedact.rewrite.patterns.nodes import is_weight, norm_arguments, operation, transposed
@@ -56,6 +57,16 @@ class LayerNode:
             if name == "matmul" and is_weight(weight):
                 return LayerNode(node, "matmul", input, weight, needs_matrices=is_mm)
         return None
+
+    @property
+    def depthwise_stride(self) -> int | None:
+        """If it may be a depthwise convolution of a kind for which a CPU has a kernel of ours."""
+        if self.op != "conv2d" or not vector_rules.are_default():
+            return None
+        stride, _, dilation, groups = self.geometry
+        strides, dilations = ({*each} if isinstance(each, tuple | list) else {each} for each in (stride, dilation))
+        is_plain = strides in ({1}, {2}) and dilations == {1} and groups != 1
+        return (1 if strides == {1} else 2) if is_plain else None
 
     def accepts(self, input: Tensor, weight: object, bias: object) -> bool:
         """False where the model's own call might raise. The fused ops take more, such as a float32 bias."""

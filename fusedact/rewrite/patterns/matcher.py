@@ -63,7 +63,7 @@ def match(
     if mlps:
         found += filter(None, [matcher.mlp(node) for node in graph.nodes if node in matcher.chains])
         found += filter(None, [matcher.lora_down(node) for node in graph.nodes if node in matcher.chains])
-    found += [_with_next_weight(chain) for chain in matcher.chains.values() if not chain.is_bare]
+    found += [_with_next_weight(chain) for chain in matcher.chains.values() if chain.is_worth_a_step]
     return sorted(found, key=lambda chain: chain.nodes[0]), matcher.misses | dict(_unfusable_norms(graph))
 
 

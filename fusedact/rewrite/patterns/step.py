@@ -72,7 +72,7 @@ class Step(ABC):
         self._attempts = [
             self._attempt(chain, prefix)
             for prefix in chain.prefixes()
-            if not prefix.is_bare and prefix.activation == chain.activation
+            if prefix.is_bare == chain.is_bare and prefix.activation == chain.activation
         ]
 
     @staticmethod

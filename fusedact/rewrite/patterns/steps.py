@@ -17,7 +17,7 @@ from fusedact.dispatch import dispatch
 from fusedact.errors import ArgumentError, ArgumentValueError
 from fusedact.ops.convolution import Convolution
 from fusedact.ops.layer import Layer
-from fusedact.policy.chains import already_in_place, too_small_to_fold
+from fusedact.policy.chains import already_in_place, no_faster_depthwise, too_small_to_fold
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.blocks import BLOCK_OPERANDS
@@ -104,6 +104,20 @@ class LayerStep(Step):
             # A float32 output_residual would widen the result.
             operands |= {"output_scale": gain, "output_residual": shift.to(compute_dtype(operands["input"]))}
         return operands | {"scale": scale, "bias": bias}
+
+
+class DepthwiseStep(LayerStep):
+    """A depthwise convolution with nothing to fuse, as before a BatchNorm that trains."""
+
+    def __init__(self, chain: Chain) -> None:
+        super().__init__(chain)
+        (layer,) = chain.layers
+        self._stride = layer.depthwise_stride or 1
+
+    def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
+        input, weight = values[:2]
+        reason = no_faster_depthwise(input, weight, self._stride)
+        return self.decline(reason) if reason else self._attempts
 
 
 def _distributes(factor: Tensor | float, dtype: torch.dtype) -> bool:
@@ -232,7 +246,7 @@ _STEPS: dict[str, type[Step]] = {
 
 
 def step_for(chain: Chain) -> Step:
-    return _STEPS.get(chain.op, LayerStep)(chain)
+    return _STEPS.get(chain.op, DepthwiseStep if chain.is_bare else LayerStep)(chain)
 
 
 def substitute(chain: Chain, step: Step) -> None:

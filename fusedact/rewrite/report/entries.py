@@ -74,6 +74,7 @@ class Report:
     frozen: bool
     difference: float | None = None
     layers: tuple[str, ...] = field(default=(), compare=False)  # all of the model's, fused or not
+    lacks_llvmlite: bool = field(default=False, compare=False, repr=False)  # and it runs on a CPU
 
     def __repr__(self) -> str:
         major = [_Row(row.name, f"{row.reason}\n{row.advice}") for row in self.skipped if row.has_activation]
@@ -99,6 +100,8 @@ class Report:
         yield f"{fuses} {_count(len(self.fused), 'chain')}, with {covered}.{left}"
         if declined := sum(chain.route == "unfused" for chain in self.fused):
             yield f"On these inputs, {_count(declined, 'chain')} ran as plain PyTorch."
+        if self.lacks_llvmlite and self.fused:
+            yield "On a CPU, `pip install llvmlite` would add kernels for norms, gating and depthwise convolutions."
         if self.frozen:
             yield "Frozen: a snapshot of the weights, for inference only."
         if self.difference is not None:

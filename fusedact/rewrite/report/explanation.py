@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
+from fusedact.backends.cpu import target
 from fusedact.compat import OBSTACLE
 from fusedact.policy.comparison import difference
 from fusedact.policy.options import Call, record
@@ -92,7 +93,8 @@ def explain(model: nn.Module, /, *args: object, **kwargs: object) -> Report:
         _in_order(dict.fromkeys([*chains.values(), *losses]), model), layers
     )  # each arm of a branch has a copy
     skipped = sorted(_in_order(_standing(rows, chains, layers), model), key=lambda row: not row.has_activation)
-    return Report(fused, skipped, bool(sites), settings.freeze, distance, layers)
+    lacks_llvmlite = target.HOST == target.NOT_INSTALLED and any(each.is_cpu for each in model.parameters())
+    return Report(fused, skipped, bool(sites), settings.freeze, distance, layers, lacks_llvmlite)
 
 
 def _layer_names(model: nn.Module) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""Vector kernels for a CPU: written as LLVM's IR, compiled by llvmlite, and run on PyTorch's threads."""

@@ -1,0 +1,94 @@
+"""Where a CPU takes our vector kernels by default. `tune` can pick them for any problem that they can run."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from fusedact.backends.candidate import VECTOR
+from fusedact.backends.cpu import candidates as cpu
+from fusedact.backends.cpu import target
+from fusedact.backends.cpu.walk import LANES
+from fusedact.backends.problem import VendorProblem
+from fusedact.ops.base import Problem, Work
+from fusedact.policy.rule import EPYC_AVX512, Evidence, KernelRule, RouteRule
+
+SMALLEST_BYTES = 2**20  # of a tensor whose passes repay the Python of a fused op in training
+_SMALLEST_PASS_BYTES = 2**18  # where that is paid in any case. A smaller one would not repay compiling
+SMALLEST_DEPTHWISE = 2**20  # multiply-adds
+
+
+def are_default() -> bool:
+    """They have run only on x86-64 under Linux. Dynamo traces this."""
+    return sys.platform == "linux" and target.HOST in (target.AVX2, target.AVX512)
+
+
+def prefers_passes(problem: Problem) -> bool:
+    """On the library route, over PyTorch's ops in place."""
+    work = problem.op.work(problem)
+    # In inference, one stage is one pass in place too. Backward joins it with sums, and a norm with its own pass.
+    has_more = work.tail_ops + (problem.training or work.kind in ("norm", "loss")) >= 2
+    return _has_faster_depthwise(problem, work) or (has_more and _fills_vectors(problem, work, _SMALLEST_PASS_BYTES))
+
+
+def _fills_vectors(problem: Problem, work: Work, smallest: int) -> bool:
+    is_large = are_default() and work.tail_bytes >= smallest
+    return is_large and cpu.can_run(problem) and cpu.row_length(problem) >= LANES
+
+
+def _saves_passes(problem: Problem, work: Work) -> bool:
+    """Blocks and adapters take more Python, and have their own rules."""
+    passes = work.tail_ops + (work.kind in ("norm", "loss"))
+    is_single = work.products == 1 and work.kind != "lora"
+    return passes >= 2 and is_single and _fills_vectors(problem, work, SMALLEST_BYTES)
+
+
+def _is_large(product: VendorProblem) -> bool:
+    return are_default() and product.dtype == torch.float32 and product.multiply_adds >= SMALLEST_DEPTHWISE
+
+
+def _is_large_and_contiguous(product: VendorProblem) -> bool:
+    """oneDNN reorders such images on their way in and out. In channels_last, its forward is as fast as ours."""
+    return _is_large(product) and not product.writes_channels_last
+
+
+def _has_faster_depthwise(problem: Problem, work: Work) -> bool:
+    if work.kind != "depthwise" or not cpu.can_run(problem) or (product := cpu.depthwise_product(problem)) is None:
+        return False
+    return _is_large(product) if cpu.needs_both_gradients(problem) else _is_large_and_contiguous(product)
+
+
+_CONTIGUOUS, _CHANNELS_LAST = (
+    (
+        f"EfficientNet-B0 3x3/1 depthwise 32 at 8x112x112, {format}",
+        f"EfficientNet-B0 5x5/1 depthwise 240 at 8x28x28, {format}",
+    )
+    for format in ("NCHW", "NHWC")
+)
+_NORMS = (
+    "EfficientNet-B0 batch_norm of 8x144x56x56, NHWC",
+    "EfficientNet-B0 batch_norm of 8x144x56x56, NCHW",
+    "UNet group_norm of 2x320x64x64, NHWC",
+    "UNet group_norm of 2x320x64x64, NCHW",
+)
+
+KERNEL_RULES = (
+    KernelRule((VECTOR,), _is_large_and_contiguous, Evidence(EPYC_AVX512, _CONTIGUOUS)),
+    KernelRule(
+        (VECTOR,), _is_large, Evidence(EPYC_AVX512, _CHANNELS_LAST, training=True), forward=False, gradients=True
+    ),
+)
+
+ROUTE_RULES = (
+    RouteRule(
+        "our depthwise kernels are faster than PyTorch's",
+        _has_faster_depthwise,
+        Evidence(EPYC_AVX512, (*_CONTIGUOUS, *_CHANNELS_LAST), training=True),
+    ),
+    RouteRule(
+        "one vector pass does the work of several",
+        _saves_passes,
+        Evidence(EPYC_AVX512, (*_NORMS, "Llama gating of 1024x2816"), training=True),
+    ),
+)
