@@ -195,7 +195,8 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
         dtype = torch.float32 if a.dtype == torch.float16 else a.dtype  # float16 could overflow
         b = b.to(dtype)
         for part, rows in zip(total.split(_CLASSES_AT_A_TIME), a.split(_CLASSES_AT_A_TIME)):
-            part.add_(rows.to(dtype) @ b, alpha=alpha)
+            with compat.autocast_disabled():
+                part.add_(rows.to(dtype) @ b, alpha=alpha)
 
 
 @cache

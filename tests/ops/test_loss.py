@@ -164,6 +164,13 @@ def test_float16_does_not_overflow_under_a_large_scale(fused):
     check(fused, arguments | {"input": arguments["input"] / 512, "scale": 512.0})
 
 
+def test_the_loss_scale_of_float16_does_not_overflow_a_sum_under_autocast(fused):
+    x, weight = fused.tensor([[64]] * 16), fused.tensor([[0], [0]], grad=True)
+    with torch.autocast(fused.device, torch.float16):
+        loss = fusedact.linear_cross_entropy(x, weight, fused.tensor([0] * 16, torch.int64))
+    assert torch.autograd.grad(loss, weight)[0].flatten().tolist() == [-32, 32]
+
+
 @pytest.mark.usefixtures("small_chunks")
 def test_chunks_are_summed_in_float32(fused):
     rows = 1024 if fused.route == "library" else 544  # from 256 on, bfloat16 would drop each chunk's 1

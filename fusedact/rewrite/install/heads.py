@@ -63,7 +63,7 @@ def deferrable_head(module: nn.Module, path: str) -> nn.Linear | None:
 def _fused(loss_function: Callable[..., Any]) -> Callable[..., Any]:
     """A loss function that the user has set gets the plain tensors that it expects."""
     is_known = getattr(loss_function, "__module__", None) == "transformers.loss.loss_utils"
-    takes_logits = is_known and loss_function.__code__.co_varnames[0] == "logits"
+    takes_logits = is_known and loss_function.__code__.co_varnames[:1] == ("logits",)
     return partial(with_fused_loss, loss_function) if takes_logits else loss_function
 
 
