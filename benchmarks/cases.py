@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.job import Settings
 from fusedact.bench import shapes
@@ -27,7 +28,24 @@ from fusedact.bench.models import (
 )
 
 
+def _snake(shape: tuple[int, ...]) -> nn.Module:
+    """Its input is a parameter, so that a step finds that gradient too, as it would after a layer."""
+    snake = import_module("transformers.models.dac.modeling_dac").Snake1d(shape[1])
+    snake.waves = nn.Parameter(torch.randn(shape))
+    return snake
+
+
+def _on_its_waves(model: nn.Module, _: Tensor) -> Tensor:
+    return model(model.waves)
+
+
+def _dac_decoder() -> nn.Module:
+    dac = import_module("transformers.models.dac.modeling_dac")
+    return dac.DacDecoder(dac.DacConfig())
+
+
 def models(gpu: bool) -> list[ModelCase]:
+    waves = (16, 192, 65536) if gpu else (2, 192, 16384)
     images, tokens = (64, (32, 512)) if gpu else (8, (4, 128))
     batches = (1, 8, 64) if gpu else (1, 8)
     widths = {"hidden_size": 2048 if gpu else 512, "intermediate_size": 5632 if gpu else 1408}
@@ -46,6 +64,8 @@ def models(gpu: bool) -> list[ModelCase]:
         *(vision("MobileNetV2", "mobilenet_v2", batch) for batch in batches),
         *(vision("ResNet-50", "resnet50", batch) for batch in batches),
         vision("ConvNeXt-T", "convnext_tiny", images),
+        ModelCase("Snake", partial(_snake, waves), (1,), training=True, needs=["transformers"], forward=_on_its_waves),
+        ModelCase("DAC decoder", _dac_decoder, (8, 1024, 256) if gpu else (1, 1024, 32), needs=["transformers"]),
         vocoder("HiFi-GAN", (16, 512) if gpu else (1, 64)),
         llama("Llama of width 32", shape=(1, 1), training=False, **narrow),  # it measures the host
     ]

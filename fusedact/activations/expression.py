@@ -39,6 +39,7 @@ ALIASES = {
     "logical_and": "and",
     "logical_not": "invert",
     "logical_or": "or",
+    "mm": "matmul",
     "multiply": "mul",
     "negative": "neg",
     "subtract": "sub",

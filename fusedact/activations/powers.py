@@ -47,7 +47,15 @@ def _square_backward(dy: tl.tensor, z: tl.tensor) -> tl.tensor:
     return dy * 2.0 * z
 
 
-declare("square", torch.square, _square, _square_backward, lambda dy, z: dy * (2 * z), inplace=torch.Tensor.square_)
+declare(
+    "square",
+    torch.square,
+    _square,
+    _square_backward,
+    lambda dy, z: dy * (2 * z),
+    inplace=torch.Tensor.square_,
+    cheap=True,
+)
 
 
 @jit

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fusedact import compat
 from fusedact.activations.definition import TABLE, Definition, declare
+from fusedact.activations.tracing import deriving
 from fusedact.language import jit, libdevice, tl
 
 aten = torch.ops.aten
@@ -69,25 +70,17 @@ declare(
 )
 
 
-@jit
-def _relu_squared(z: tl.tensor) -> tl.tensor:
-    return _relu(z) * _relu(z)
-
-
-@jit
-def _relu_squared_backward(dy: tl.tensor, z: tl.tensor) -> tl.tensor:
-    return tl.where(z <= 0, 0.0, 2.0 * z * dy)
+def _relu_squared(z: Tensor) -> Tensor:
+    return z.relu().square()
 
 
 declare(
     "relu_squared",
-    lambda z: z.relu().square(),
     _relu_squared,
-    _relu_squared_backward,
-    lambda dy, z: aten.threshold_backward(2 * z * dy, z, 0),
+    derive=deriving(_relu_squared),
+    gradient=lambda dy, z: aten.threshold_backward(2 * z * dy, z, 0),
     inplace=lambda z: z.relu_().square_(),
     inverse=torch.sqrt,
-    cheap=True,
 )
 
 

@@ -18,6 +18,7 @@ from fusedact.policy.device import STAND_INS
 from fusedact.policy.options import STATE
 
 POINTWISE_COST = 16  # of one element of a norm or a gate, in multiply-adds
+FEWEST_OPS_IN_A_PASS = 3  # with fewer, a copy of the input for backward could cost all that one pass saves
 
 _SMALLEST_WORK = 2**17  # multiply-adds. A CPU core does as many in the time of a chain's checks
 _SMALLEST_EXPRESSION = 2**17  # elements. On a CPU, a few passes over as many cost what tracing and binding do
@@ -38,9 +39,9 @@ def too_small_to_fuse(input: object, cost: int) -> str | None:
     return None
 
 
-def too_small_to_trace(input: object, shape: Sequence[int]) -> str | None:
-    """For an activation that is an expression, on a tensor of this shape."""
-    if _follows_cpu_defaults(input) and math.prod(shape) < _SMALLEST_EXPRESSION:
+def too_small_to_trace(input: object, shape: Sequence[int] | None = None) -> str | None:
+    """For an activation that is an expression, on a tensor of this shape, or else of about the input's."""
+    if _follows_cpu_defaults(input) and math.prod(input.shape if shape is None else shape) < _SMALLEST_EXPRESSION:
         return "takes less time as PyTorch's own ops on so small a tensor"
     return None
 

@@ -76,6 +76,7 @@ def block(op: str, first: Chain, middle: ActivationPart, firsts: Sequence[Chain]
     operands = {"input": layers[0].input}
     for (weight, bias), layer in zip(BLOCK_OPERANDS[op], layers):
         operands |= {weight: layer.weight, bias: layer.bias}
+    operands |= middle.arguments
     head = tuple(sorted({*first.nodes, *(layer.node for layer in layers)}))
     for ending in last.prefixes():
         if ending.stages == ["residual"] or _BLOCK_STAGES.issuperset(ending.stages):

@@ -8,8 +8,10 @@ from dataclasses import replace
 from torch import nn
 from torch.fx import Graph, Node
 
+from fusedact.policy.chains import FEWEST_OPS_IN_A_PASS
 from fusedact.rewrite.patterns.blocks import block, gate_at
 from fusedact.rewrite.patterns.chains import Chain
+from fusedact.rewrite.patterns.expressions import expressions, is_affine, may_be_large
 from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.lora import adapted_at, down_block
 from fusedact.rewrite.patterns.loss import loss_at
@@ -28,7 +30,8 @@ from fusedact.rewrite.patterns.nodes import (
 from fusedact.rewrite.patterns.norm import arithmetic_batch_norm
 from fusedact.rewrite.patterns.parts import Operands, Part
 from fusedact.rewrite.patterns.rms_norm import rms_norm_at
-from fusedact.rewrite.patterns.rules import PART_ORDER, ActivationPart
+from fusedact.rewrite.patterns.rules import PART_ORDER, ActivationPart, ExpressionPart
+from fusedact.rewrite.patterns.spelling import spellings
 
 Rules = Sequence[type[Part]]
 
@@ -44,7 +47,7 @@ def match(
     graph: Graph, mlps: bool = True, rms_norms: bool = True, losses: bool = True
 ) -> tuple[list[Chain], dict[Node, Miss]]:
     """The graph's chains, and for each layer or norm that something kept from its activation, what that was."""
-    matcher = _Matcher()
+    matcher = _Matcher(takes_expressions=mlps)  # a snapshot would fix their tensors, and needs its layers bare
     found = [chain for node in graph.nodes if rms_norms and (chain := matcher.take(rms_norm_at(node)))]
     found += [chain for node in graph.nodes if losses and (chain := matcher.take(loss_at(node)))]
     gates = [chain for node in graph.nodes if (chain := matcher.take(gate_at(node)))]
@@ -64,6 +67,8 @@ def match(
         found += filter(None, [matcher.mlp(node) for node in graph.nodes if node in matcher.chains])
         found += filter(None, [matcher.lora_down(node) for node in graph.nodes if node in matcher.chains])
     found += [_with_next_weight(chain) for chain in matcher.chains.values() if chain.is_worth_a_step]
+    if rms_norms:  # like those, these are left to a compiler if there is one
+        found += [chain for node in graph.nodes if (chain := matcher.pass_at(node))]
     return sorted(found, key=lambda chain: chain.nodes[0]), matcher.misses | dict(_unfusable_norms(graph))
 
 
@@ -105,7 +110,8 @@ def _unfusable_norms(graph: Graph) -> Iterator[tuple[Node, Miss]]:
 
 
 class _Matcher:
-    def __init__(self) -> None:
+    def __init__(self, takes_expressions: bool) -> None:
+        self._takes_expressions = takes_expressions
         self.chains: dict[Node, Chain] = {}  # by their first node. A bare layer is a chain too
         self.misses: dict[Node, Miss] = {}
         self.taken: set[Node] = set()
@@ -127,12 +133,38 @@ class _Matcher:
         found = list(self._extensions(chain, rules))
         chains = [each for each in found if isinstance(each, Chain) and each.is_complete]
         if to_activation:
-            chains = [each for each in chains if each.activation]
+            chains = self._activated(chains)
             if not chains and (miss := next((each for each in found if isinstance(each, Miss)), None)):
                 self.misses[first] = miss
         if chains:
             self.chains[first] = longest = max(chains, key=lambda chain: len(chain.nodes))
             self.taken.update(longest.nodes)
+
+    def _activated(self, chains: list[Chain]) -> list[Chain]:
+        """Those with a built-in activation, unless an expression does more than later stages could add to one."""
+        derived = [each for each in chains if isinstance(each.part("activation"), ExpressionPart)]
+        built_in = [each for each in chains if each.activation and each not in derived]
+        if not derived:
+            return built_in
+        best = max(derived, key=lambda chain: (len(chain.nodes), -len(chain.parts)))
+        beyond = min(({*best.nodes} - {*each.nodes} for each in built_in), key=len, default=None)
+        if beyond is None or not all(is_affine(node, {*best.nodes}) for node in beyond):
+            return [best]
+        user = only_user(best.output)  # a block has no stages after its activation, so StarReLU needs the expression
+        last = user and LayerNode.at(user)
+        is_block = last and best.op == last.op == "linear" and len(best.parts) == 1
+        return [best] if is_block and len(beyond) > 1 else built_in
+
+    def pass_at(self, z: Node) -> Chain | None:
+        """An expression that no chain has taken, and that is long enough to repay a pass of its own."""
+        for found in expressions(z):
+            if len(found.nodes) >= FEWEST_OPS_IN_A_PASS and may_be_large(z):
+                spelled = next((each.activation for each in spellings(z) if each.nodes == found.nodes), None)
+                part = ExpressionPart(found, spelled)
+                chain = Chain("apply_activation", part.nodes, {"input": z, **part.arguments}, middle=part)
+                if not chain.obstacle() and self.take(chain):
+                    return chain
+        return None
 
     def _extensions(self, chain: Chain, rules: Rules) -> Iterator[Chain | Miss]:
         """The chain, every longer one that these rules make of it, and what stopped the others."""
@@ -143,7 +175,9 @@ class _Matcher:
             for part in rule.find(chain.output):
                 if isinstance(part, Miss):
                     yield part
-                elif self.taken.isdisjoint(part.nodes):
+                elif self.taken.isdisjoint(part.nodes) and (
+                    self._takes_expressions or type(part) is not ExpressionPart
+                ):
                     longer = replace(chain, parts=(*chain.parts, part))
                     if miss := longer.obstacle():
                         yield miss
@@ -188,7 +222,7 @@ class _Matcher:
         if first.op not in ("linear", "lora_linear", "lora_update") or len(first.parts) != 1:
             return None
         (middle,) = first.parts
-        if not isinstance(middle, ActivationPart) or middle.activation.saves != "input":
+        if type(middle) is not ActivationPart or middle.activation.saves != "input":
             return None
         if found := self._lora_down(middle, middle.nodes, {"input": first.head[-1]}):
             self.chains[node] = first.prefix(0)

@@ -23,7 +23,6 @@ class MissKind(Enum):
     STATISTICS_READ = "a call in the middle of the chain could read the norm's statistics", "Move it before the norm."
     SHAPE_READ = "the shape or dtype of an intermediate value is read", "Read it from the input or the result."
     SHARED_SUM = "the sum is written into a tensor that others can see", "Write `a = a + b` in place of `a += b`."
-    CLAMP = "the gradient of torch.clamp at its bounds depends on the version of PyTorch", "Use relu or hardtanh."
     SYNC_BATCH_NORM = (
         "SyncBatchNorm takes its statistics across processes, which no fused op does",
         "Use BatchNorm if one process's batch is large enough.",

@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx import Node
 from torch.fx.node import Argument
 
+from fusedact.activations.expression import ALIASES
 from fusedact.rewrite.capture.operations import CASTS, arguments, family_name, mutates, tensor_inputs
 from fusedact.rewrite.patterns.norm import arithmetic_batch_norm
 
@@ -17,17 +18,6 @@ FUSED_NORMS = ("batch_norm", "group_norm", "instance_norm")
 _MAX_STEPS = 12  # that a search follows through the graph
 _FACTORIES = {"empty", "ones", "zeros", "rand", "new_empty", "new_ones", "new_zeros"}
 _MASK_ARITHMETIC = {"bernoulli", "uniform", "floor", "add", "mul", "div"}
-_ALIASES = {
-    "absolute": "abs",
-    "clip": "clamp",
-    "expit": "sigmoid",
-    "log_sigmoid": "logsigmoid",
-    "mm": "matmul",
-    "multiply": "mul",
-    "negative": "neg",
-    "truediv": "div",
-    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-}
 
 
 def operation(node: Any) -> str | None:
@@ -35,7 +25,7 @@ def operation(node: Any) -> str | None:
     if not isinstance(node, Node):
         return None
     name = "batch_norm" if node.target is arithmetic_batch_norm else family_name(node)
-    return _ALIASES.get(name, name) or None
+    return ALIASES.get(name, name) or None
 
 
 def is_pure(node: Node) -> bool:

@@ -11,8 +11,11 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument
 
+from fusedact.activations import Activation, resolve
+from fusedact.activations.expression import TENSORS, Kind, Unfusable, as_activation
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import mutates
+from fusedact.rewrite.patterns.expressions import Found, expressions
 from fusedact.rewrite.patterns.layers import LayerNode
 from fusedact.rewrite.patterns.misses import Miss, MissKind
 from fusedact.rewrite.patterns.nodes import (
@@ -27,7 +30,7 @@ from fusedact.rewrite.patterns.nodes import (
     uses_fixed_statistics,
 )
 from fusedact.rewrite.patterns.norm import Statistics, arithmetic_batch_norm
-from fusedact.rewrite.patterns.parts import Draft, Part
+from fusedact.rewrite.patterns.parts import Draft, Part, is_dense
 from fusedact.rewrite.patterns.spelling import Spelling, spellings
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
@@ -212,7 +215,7 @@ class ActivationPart(Part):
     @classmethod
     def find(cls, z: Node) -> Iterator[Part | Miss]:
         yield from map(cls, spellings(z))
-        yield from (Miss(MissKind.CLAMP, user) for user in users(z) if operation(user) == "clamp")
+        yield from map(ExpressionPart, expressions(z))
 
     def bind(self, draft: Draft, *values: Any) -> bool:
         draft.operands["activation"] = self.activation
@@ -229,6 +232,59 @@ class ActivationPart(Part):
         if slope.dim() > 1 or not dtype == draft.dtype == draft.input_dtype:
             return False
         return slope.numel() == 1 or (draft.channels_first if draft.layer is None else draft.channels() is not None)
+
+
+class ExpressionPart(ActivationPart):
+    """Any other elementwise expression. Its kernels depend on the dtypes, so `bind` makes the call's activation."""
+
+    keeps_shape = False
+
+    def __init__(self, found: Found, spelled: Activation | None = None) -> None:
+        """`spelled` is the built-in activation that it equals."""
+        Part.__init__(self, found.nodes, **dict(zip(TENSORS, found.tensors)))
+        self._expression, self._spelled = found.expression, spelled
+        self._changing = list(map(stands_for_number, found.tensors))
+        self.activation = spelled or resolve(found.expression)
+
+    def __str__(self) -> str:
+        operations = dict.fromkeys(term.operation for term in self._expression.terms)
+        return str(self._spelled or f"expression({', '.join(operations)})")
+
+    def bind(self, draft: Draft, *values: Any, in_block: bool = False) -> bool:
+        input, tensors = draft.operands["input"], []
+        for value, changes in zip(values, self._changing):
+            if changes and type(value) is float and abs(value) <= _LARGEST_FLOAT32:
+                value = torch.full((), value, dtype=torch.float32, device=input.device)
+            elif not is_dense(value) or not _leaves_order(value, draft):
+                return False
+            tensors.append(value)
+        is_trained = any(isinstance(each, Tensor) and each.requires_grad for each in draft.operands.values())
+        z = Kind(draft.dtype, draft.rank == 0, is_trained and torch.is_grad_enabled())
+        try:
+            activation = as_activation(self._expression, tensors, z, input.device, in_block=in_block)
+        except Unfusable:
+            return False
+        if draft.dtype != draft.fused_dtype:
+            return False
+        definition = activation.definition
+        is_same = not definition.widens and (definition.keeps_input or not z.requires_grad)
+        draft.operands["activation"] = self._spelled if self._spelled and is_same else activation
+        if definition.widens:
+            draft.dtype = draft.fused_dtype = torch.float32
+        return True
+
+    def bind_in_head(self, draft: Draft, *, in_block: bool) -> bool:
+        """`bind`, where its arguments are among those of the chain's head."""
+        return self.bind(draft, *[draft.operands.pop(name) for name in self.arguments], in_block=in_block)
+
+    def outline(self, z: Tensor, *values: Any) -> Tensor:
+        return z.expand(torch.broadcast_shapes(z.shape, *[each.shape for each in values if isinstance(each, Tensor)]))
+
+
+def _leaves_order(operand: Tensor, draft: Draft) -> bool:
+    """Whether the result surely lies in memory as `z` does. An operand with two long axes has a say in that."""
+    is_row_major = not draft.channels_first and operand.is_contiguous() and draft.operands["input"].is_contiguous()
+    return is_row_major or len([size for size in operand.shape if size != 1]) < 2
 
 
 class PermutePart(Part):

@@ -13,8 +13,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusedact.activations import TABLE, Activation, activation, bind
-from fusedact.rewrite.capture.operations import arguments, mutates
+from fusedact.activations import Activation, activation, bind
+from fusedact.activations.expression import built_in
+from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.nodes import is_number, operation, users
 
 _MAX_NODES = 16  # GPT-2's GELU takes 8
@@ -80,25 +81,8 @@ _SPELLINGS = {
 
 def _called(node: Node) -> Activation | None:
     """The activation that this one node applies to its first argument."""
-    name = operation(node)
-    # torch.clamp's gradient at its bounds differs between versions, and a user's definition need not be PyTorch's.
-    if name not in TABLE or name in ("linear", "clamp", "prelu") or TABLE[name].digest:
-        return None
-    _, *given = arguments(node, ("input", *TABLE[name].defaults)).items()
-    params = {key: value for key, value in given if key != "inplace"}
-    if name == "gelu":
-        name = {"none": name, "tanh": "gelu_tanh"}.get(params.pop("approximate", "none"))
-    if name is None or not all(map(is_number, params.values())):
-        return None
-    try:
-        found = activation(name, **params)
-    except ValueError:
-        return None
-    return (
-        activation("relu6")
-        if name == "hardtanh" and found.values == (0, 6)
-        else bind(name, found.values, mutates(node))
-    )
+    found = built_in(operation(node) or "", node.args[1:], node.kwargs)
+    return found and bind(found.name, found.values, mutates(node))
 
 
 def _form(node: Node, forms: dict[Node, _Form]) -> _Form | None:

@@ -19,12 +19,13 @@ from fusedact import compat
 from fusedact.activations import resolve
 from fusedact.compat import PLAIN_TYPES
 from fusedact.errors import ArgumentError
-from fusedact.policy.chains import POINTWISE_COST, too_small_to_fuse
+from fusedact.policy.chains import POINTWISE_COST, too_small_to_fuse, too_small_to_trace
 from fusedact.policy.options import STATE, Call, log
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.codegen import compile_nodes
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.parts import Draft, Operands, Part, is_dense
+from fusedact.rewrite.patterns.rules import ExpressionPart
 
 StepValues = Sequence[Any]  # those of `Step.arguments`, in one call
 
@@ -67,6 +68,7 @@ class Step(ABC):
         self.names = tuple(name for name, _ in chain.arguments)
         self.ends_plainly = not any(part.finishes for part in chain.parts)
         self._head, self._has_layers = tuple(chain.operands), bool(chain.layers)
+        self._has_expression = any(isinstance(part, ExpressionPart) for part in (chain.middle, *chain.parts))
         self._original = compile_nodes(self.arguments(chain), chain.nodes)
         # A stage after the activation must never cost the layer what it could have fused without that stage.
         self._attempts = [
@@ -101,7 +103,9 @@ class Step(ABC):
 
     def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
         """The attempts that the policy expects to be faster than the original nodes, the best first."""
-        input, weight = values[:2]
+        input, weight = values[0], values[self._has_layers]
+        if self._has_expression and (reason := too_small_to_trace(input)):
+            return self.decline(f"its activation {reason}")
         is_product = self._has_layers and type(weight) in PLAIN_TYPES and weight.ndim
         reason = too_small_to_fuse(input, weight.shape[0] if is_product else POINTWISE_COST)
         return self.decline(reason) if reason else self._attempts

@@ -29,7 +29,7 @@ from fusedact.rewrite.patterns.norm import fold
 from fusedact.rewrite.patterns.outline import Outline
 from fusedact.rewrite.patterns.parts import Draft, Operands, Part, is_dense
 from fusedact.rewrite.patterns.rms_norm import RMSNormStep
-from fusedact.rewrite.patterns.rules import FoldedNormPart
+from fusedact.rewrite.patterns.rules import ExpressionPart, FoldedNormPart
 from fusedact.rewrite.patterns.step import Attempt, Step, StepValues, compute_dtype, observer
 
 __all__ = ["LayerStep", "Step", "observer", "step_for", "substitute"]
@@ -137,7 +137,7 @@ class BlockStep(Step):
     def __init__(self, chain: Chain) -> None:
         super().__init__(chain)
         self._function = getattr(functional, chain.op)
-        self._layers = list(zip(BLOCK_OPERANDS[chain.op], chain.layers))
+        self._layers, self._middle = list(zip(BLOCK_OPERANDS[chain.op], chain.layers)), chain.middle
 
     def draft(self, operands: Operands) -> Draft | None:
         for (weight, bias), layer in self._layers:
@@ -146,12 +146,16 @@ class BlockStep(Step):
             if layer.transposed:
                 operands[weight] = operands[weight].t()
         dtype = compute_dtype(operands["input"])
-        return Draft(operands, dtype, dtype, dtype, operands["input"].dim())
+        draft = Draft(operands, dtype, dtype, dtype, operands["input"].dim())
+        if isinstance(self._middle, ExpressionPart):
+            return draft if self._middle.bind_in_head(draft, in_block=True) else None
+        operands["activation"] = self.activation
+        return draft
 
     def call(self, operands: Operands) -> Tensor:
         if "output_residual" in operands:  # a block has one residual, which comes last
             operands["residual"] = operands.pop("output_residual")
-        return self._function(**operands, activation=self.activation)
+        return self._function(**operands)
 
 
 class GateStep(Step):
@@ -168,6 +172,22 @@ class GateStep(Step):
 
     def call(self, operands: Operands) -> Tensor:
         return functional.gated_activation(operands["input"], operands["up"], activation=self.activation)
+
+
+class PassStep(Step):
+    """An expression that follows no layer."""
+
+    def __init__(self, chain: Chain) -> None:
+        super().__init__(chain)
+        self._middle = cast(ExpressionPart, chain.middle)
+
+    def draft(self, operands: Operands) -> Draft | None:
+        input = operands["input"]
+        draft = Draft(operands, input.dtype, input.dtype, input.dtype, input.dim())
+        return draft if self._middle.bind_in_head(draft, in_block=False) else None
+
+    def call(self, operands: Operands) -> Tensor:
+        return functional.apply_activation(operands["input"], operands["activation"])
 
 
 class NormStep(Step):
@@ -236,6 +256,7 @@ _STEPS: dict[str, type[Step]] = {
     "mlp": BlockStep,
     "gated_mlp": BlockStep,
     "gated_activation": GateStep,
+    "apply_activation": PassStep,
     **dict.fromkeys(LORA_OPS, LoraStep),
     "batch_norm": BatchNormStep,
     "group_norm": GroupNormStep,

@@ -15,6 +15,7 @@ from fusedact.rewrite.capture.paths import join
 from fusedact.rewrite.capture.refusal import Cause
 from fusedact.rewrite.capture.tracer import Trace
 from fusedact.rewrite.install.variants import HINDRANCES
+from fusedact.rewrite.patterns.expressions import refusals
 from fusedact.rewrite.patterns.layers import LayerNode, path_of
 from fusedact.rewrite.patterns.matcher import match
 from fusedact.rewrite.patterns.misses import Miss
@@ -26,6 +27,7 @@ from fusedact.rewrite.report.reasons import at, left_whole, refused
 
 _STAGES = {"add", "mul", "div", *FUSED_NORMS}  # what a chain can hold, given the right order and operands
 _PASSED = _STAGES | NORMS | DROPOUTS | REORDERING | RESHAPING | RESIZING | {"to", *CASTS}
+_CURVES = TABLE.keys() - {"linear", "sqrt", "rsqrt", "square", "reciprocal", "neg"}  # a norm has none of these
 
 _DROPOUT = "PyTorch draws the mask, so that seeded runs repeat. The chain is fused in eval mode, or with p=0."
 
@@ -55,8 +57,6 @@ def _sequel(start: Node, miss: Miss | None) -> _Sequel | None:
             if miss is not None or set(users(node)) <= set(spelling.nodes):
                 return _Sequel(spelling.activation.name, spelling.nodes[-1], between)
         user = only_user(node)
-        if user is not None and operation(user) == "clamp" and not between:  # further on, it is often a safeguard
-            return _Sequel("clamp", user, between)
         if user is None or not (operation(user) in _PASSED or (miss and miss.node is user)):
             return None
         node, between = user, [*between, user]
@@ -107,6 +107,8 @@ class Diagnosis:
 
     def _cut_short(self, name: str, layer: Node) -> Skipped | None:
         """For a layer that reaches no activation in this trace."""
+        if row := self._refused_expression(name, layer):
+            return row
         if (user := only_user(layer)) is None:
             return None
         if operation(user) in DROPOUTS and operation(only_user(user)) == "add":
@@ -118,6 +120,20 @@ class Diagnosis:
         subject = f"the {type(follower).__name__} that follows it"
         is_activation = any(entry.module is type(follower) for entry in TABLE.values() if entry.name != "linear")
         return replace(refused(name, subject, user.meta["refusal"], follower), has_activation=is_activation)
+
+    def _refused_expression(self, name: str, layer: Node) -> Skipped | None:
+        """For a layer whose result goes only to a module without layers, which is written as an activation is."""
+        scopes = {user.meta["scope"] for user in users(layer)}
+        nodes = [node for node in self._trace.nodes if {node.meta.get("scope")} == scopes and node > layer]
+        if len(scopes) != 1 or layer.meta["scope"][: len(scope := scopes.pop())] == scope or self._fused & {*nodes}:
+            return None
+        if any(map(LayerNode.at, nodes)) or not any(operation(node) in _CURVES for node in nodes):
+            return None
+        for node, cause in refusals(layer):
+            if node in nodes:
+                reason = f"the {type(self._owner(node)).__name__} that follows it {cause}{at(node.meta.get('source'))}"
+                return Skipped(name, reason, "Only a function that works element by element is fused.")
+        return None
 
     def _broken(self, layer: Node, sequel: _Sequel) -> tuple[str, str]:
         """Why the layer is not fused with its activation, and what to do."""

@@ -79,7 +79,7 @@ SPELLINGS = [
     ("hardsigmoid", lambda z: F.relu6(z + 3) / 6),
     ("relu_squared", lambda z: torch.square(F.relu(z))),
     ("relu_squared", lambda z: F.relu(z) ** 2),
-    ("gelu", lambda z: torch.clip(F.gelu(z), -10, 1)),  # the clip stays behind the fused op
+    ("expression(gelu, clamp_min, clamp_max)", lambda z: torch.clip(F.gelu(z), -10, 1)),
 ]
 
 
@@ -96,10 +96,15 @@ def test_spellings(name, function):
         lambda z: 0.5 * z * (1 + torch.tanh(0.8 * (z + 0.044715 * z**3))),
         lambda z: F.relu(z) + z - z,
         lambda z: z.clamp(min=0),
-        lambda z: torch.round(z, decimals=1),
-        lambda z: F.softmax(z, -1),
     ],
 )
+def test_look_alikes_are_no_built_ins(function):
+    (pattern,) = patterns(after_linear(function))
+    assert pattern.startswith("linear + expression(")
+    check(after_linear(function), [pattern])
+
+
+@pytest.mark.parametrize("function", [lambda z: torch.round(z, decimals=1), lambda z: F.softmax(z, -1)])
 def test_look_alikes_are_left_alone(function):
     check(after_linear(function), [])
 

@@ -74,7 +74,7 @@ def test_stages_after_a_layer(function, pattern):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda z, x, g: torch.div(2, z),
+        lambda z, x, g: torch.div(x, z),
         lambda z, x, g: z / (g.abs() + 1),
         lambda z, x, g: torch.div(z, 0.3, rounding_mode="floor"),
         lambda z, x, g: torch.add(x, z, alpha=2),
