@@ -30,6 +30,7 @@ from benchmarks import cases
 from benchmarks.tables import markdown_table
 from fusedact.bench.models import ModelCase
 from fusedact.ir.layout import Layout
+from fusedact.rewrite.capture import facts
 from fusedact.triton_kernels.common.launch import Launch
 
 META, DTYPE = torch.device("meta"), torch.bfloat16
@@ -88,6 +89,7 @@ class Step(TorchDispatchMode):
         self.by_kernel[name] += seconds
 
     def hold(self, *values: object) -> None:
+        """Memory counts once a kernel has touched it. A tensor that only serves to compute a shape has none."""
         for storage in (tensor.untyped_storage() for tensor in _tensors(values)):
             if id(storage) not in self._held:
                 self._held.add(id(storage))
@@ -105,11 +107,11 @@ class Step(TorchDispatchMode):
             return True if inputs[0].dtype == torch.bool else 1
         result = self._run(op, args, kwargs or {})
         outputs = _tensors(result)
-        self.hold(outputs)
         if op.is_view or name in _ALLOCATIONS or not outputs:
             self.host += HOST_VIEW
             return result
 
+        self.hold(inputs, outputs)
         read = [] if name in _WRITE_ONLY else outputs if name in _GATHERS else inputs[1:] if name == "copy_" else inputs
         moved = _nbytes(outputs, list({id(tensor): tensor for tensor in read}.values()))
         if name in _MATMULS:
@@ -134,6 +136,7 @@ class Step(TorchDispatchMode):
     def launch(self, launch: Launch, device: torch.device, *values: object) -> None:
         """On an H200, the loads and stores of a matmul's epilogue left the tensor cores idle."""
         name, moved = launch.kernel.__name__, _nbytes(values)
+        self.hold(values)
         if not name.startswith("matmul"):
             return self.charge(name, moved)
         sizes = next(argument for argument in launch.arguments if hasattr(argument, "K"))
@@ -150,6 +153,7 @@ class _FlashAttention(torch.autograd.Function):
         output = Layout.dense(q.shape, q.dtype, order=(0, 2, 1, 3)).empty(META)
         ctx.step, ctx.flops = step, 2 * q.numel() * k.shape[2]
         ctx.save_for_backward(q, k, v, output)
+        step.hold(output)
         step.charge("attention", _nbytes(q, k, v, output), ctx.flops)
         return output
 
@@ -157,6 +161,7 @@ class _FlashAttention(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         *operands, output = ctx.saved_tensors
         gradients = [torch.empty_like(operand) for operand in operands]
+        ctx.step.hold(gradients)
         ctx.step.charge("attention", _nbytes(dy, output, operands, gradients), 2.5 * ctx.flops)
         return None, *gradients
 
@@ -178,6 +183,8 @@ def _on_an_h100(step: Step) -> Iterator[None]:
         for module in [module for name, module in sys.modules.items() if name.startswith("fusedact.")]:
             for name in replaced.keys() & vars(module).keys():
                 stack.enter_context(mock.patch.object(module, name, replaced[name]))
+        stack.enter_context(mock.patch.object(facts, "_autocasts", lambda device: True))  # what the tracer knows
+        stack.enter_context(mock.patch.object(facts, "_autocast_dtype", lambda *_: facts.Fact(DTYPE)))
         stack.enter_context(mock.patch.object(Launch, "__call__", lambda *arguments: step.launch(*arguments)))
         stack.enter_context(fusedact.testing.compiled_for("sm_90"))
         yield
