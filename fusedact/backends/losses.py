@@ -189,7 +189,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
     """`total += alpha * a @ b`, where `total` is float32 and the factors may have 16 bits."""
     if a.dtype == total.dtype:
         total.addmm_(a, b, alpha=alpha)
-    elif _multiplies_into_float32(a.device):
+    elif _multiplies_into_float32(a.device, a.dtype):
         torch.addmm(total, a, b, out_dtype=total.dtype, alpha=alpha, out=total)
     else:
         dtype = torch.float32 if a.dtype == torch.float16 else a.dtype  # float16 could overflow
@@ -200,8 +200,16 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float) -> None:
 
 
 @cache
-def _multiplies_into_float32(device: torch.device) -> bool:
-    """Meta tensors stand for a card that does."""
+def _multiplies_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
+    """That depends on the card, its library and the release of PyTorch. Meta tensors stand for a card that does."""
     if device.type != "cuda":
         return device.type == "meta"
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    factor = torch.zeros(8, 8, dtype=dtype, device=device)
+    total = factor.float()
+    try:
+        torch.addmm(total, factor, factor, out_dtype=total.dtype, out=total)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True

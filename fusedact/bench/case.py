@@ -59,13 +59,12 @@ class LossCase(Case):
 
     @property
     def fused(self) -> Callable[..., Tensor]:
-        def run(input: Tensor, **head: Tensor) -> Tensor:
+        def run(input: Tensor, **head: Any) -> Tensor:
             target = self._labels(input.device)
             if not head:
                 return cross_entropy(input, target, reduction="none")
-            return fusedact.linear_cross_entropy(
-                input, target=target, reduction="sum", activation=self.activation, **head, **self.settings
-            )
+            head |= {"activation": self.activation, **self.settings}
+            return fusedact.linear_cross_entropy(input, target=target, reduction="sum", **head)
 
         return run
 

@@ -73,7 +73,7 @@ def find_heads(model: nn.Module, *, guess: bool) -> dict[str, str]:
     for name, module in model.named_modules():
         if callable(declaration(type(module), "get_output_embeddings")):
             with contextlib.suppress(AttributeError, NotImplementedError):  # as a backbone's may raise
-                head = module.get_output_embeddings()  # type: ignore[operator]
+                head = module.get_output_embeddings()
                 if path := next((path for path, child in module.named_modules() if child is head), None):
                     heads[name] = path
     linears = [path for path, child in model.named_modules() if isinstance(child, nn.Linear) and path]

@@ -99,7 +99,7 @@ class _History(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         sources, differentiable = tuple(map(real, ctx.sources)), torch.is_grad_enabled()
-        _, gradients = torch.autograd.functional.vjp(ctx.compute, sources, *grads, create_graph=differentiable)
+        _, gradients = torch.autograd.functional.vjp(ctx.compute, sources, grads, create_graph=differentiable)
         return None, None, None, *gradients
 
 
