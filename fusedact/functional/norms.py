@@ -178,7 +178,7 @@ def rms_norm(
             f"rms_norm: normalized_shape {tuple(normalized_shape)} must be the last sizes of input {tuple(input.shape)}"
         )
     op = RMSNorm(axes, dtype=torch.float32 if autocast_widens_rms_norm(input) else None)
-    operands = input, weight, bias, residual, prelu_weight, output_scale, output_residual
+    operands = editable(input), weight, bias, residual, prelu_weight, output_scale, output_residual
     return dispatch(op, activation, operands, (rms_norm_eps(input, eps),))
 
 
@@ -191,6 +191,16 @@ def rms_norm_eps(input: Tensor, eps: float | None) -> float:
     if eps is None:
         return torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
     return _number("rms_norm", "eps", eps)
+
+
+def editable(input: Tensor, *, widened: bool = False) -> Tensor:
+    """What an RMSNorm may keep for backward in the input's place.
+
+    PyTorch keeps a float32 copy of 16-bit input on a CPU, under autocast, and where the model has `widened` it. The
+    model may then overwrite the input, as in `x += attention(norm(x))`. So we keep a copy too, in 16 bits.
+    """
+    is_kept = input.requires_grad and input.element_size() < 4 and torch.is_grad_enabled()
+    return input.clone() if is_kept and (widened or input.is_cpu or autocast_widens_rms_norm(input)) else input
 
 
 def _spatial_dims(input: object) -> int:

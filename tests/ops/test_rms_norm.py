@@ -77,7 +77,8 @@ def test_empty(world, shape):
 def test_backward_keeps_only_the_input(fused, activation):
     x, weight = fused.randn(6, 8, dtype=torch.bfloat16, grad=True), fused.randn(8, grad=True)
     saved, _ = saved_tensors(lambda: fusedact.rms_norm(x, (8,), weight, activation=activation))
-    assert [tensor.data_ptr() for tensor in saved if tensor.shape == x.shape] == [x.data_ptr()]
+    (kept,) = [tensor for tensor in saved if tensor.shape == x.shape]
+    assert kept.dtype == x.dtype and torch.equal(kept, x)
 
 
 @pytest.mark.parametrize("frozen", [(), ("input",)])

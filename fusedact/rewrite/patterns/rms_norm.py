@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import Argument
 
 from fusedact.dispatch import dispatch
-from fusedact.functional.norms import autocast_widens_rms_norm, rms_norm_eps
+from fusedact.functional.norms import autocast_widens_rms_norm, editable, rms_norm_eps
 from fusedact.ir import LINEAR
 from fusedact.ops.base import FUSED_DTYPES
 from fusedact.ops.rms_norm import RMSNorm
@@ -155,7 +155,7 @@ class RMSNormStep(Step):
         return Draft(operands, input.dtype, dtype, dtype, input.dim())
 
     def call(self, operands: Operands) -> Tensor:
-        op, input = operands["op"], operands["input"]
+        op, input = operands["op"], editable(operands["input"], widened=operands["widened"])
 
         def normalized(input: Tensor) -> Tensor:
             eps = rms_norm_eps(input, operands["eps"])

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusedact
+from fusedact.policy.comparison import difference
 from tests.rewrite.compare import assert_same, net, on_routes, patterns, twins
 from tests.support.harness import saved_tensors
 
@@ -132,8 +134,25 @@ def test_a_cpu_keeps_only_the_input_and_the_weight_itself(name, weight_dtype):
     fused, _ = twins(norm(SPELLINGS[name]).to(weight_dtype))
     x = torch.randn(256, 64).bfloat16().requires_grad_()
     saved, _ = saved_tensors(lambda: fused(x))
-    large = {tensor.data_ptr() for tensor in saved if tensor.size(-1) == 64}
-    assert large == {x.data_ptr(), fused.weight.data_ptr()}
+    input, weight = [tensor for tensor in saved if tensor.size(-1) == 64]
+    assert input.dtype == x.dtype and torch.equal(input, x) and weight.data_ptr() == fused.weight.data_ptr()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("child", [lambda: norm(SPELLINGS["llama"]), lambda: nn.RMSNorm(64)], ids=["llama", "module"])
+def test_a_16_bit_model_may_overwrite_the_input(child, checkpointed):
+    def forward(self, x):
+        x = x * 2
+        x += self.norm(x).sin()
+        return x.sin()
+
+    x, gradients = torch.randn(256, 64).bfloat16().requires_grad_(), []
+    with fusedact.record() as calls:
+        for model in twins(net(forward, norm=child()).bfloat16()):
+            y = checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)
+            gradients += torch.autograd.grad(y.sum(), x)
+    assert {call.op for call in calls} == {"rms_norm"}
+    assert difference(*gradients).relative_norm < 2**-5
 
 
 @on_routes("unfused")
