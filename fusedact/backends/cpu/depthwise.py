@@ -96,16 +96,18 @@ def _transpose(planes: Pointer, area: Var, stage: Pointer, pixels: Var, *, inwar
     code, lanes = planes.code, planes.code.target.lanes
     whole = pixels - pixels % lanes
     for first in code.range(0, whole, lanes):
-        outside = [planes + (area * lane + first) for lane in range(lanes)]
-        inside = [stage + (first + lane) * lanes for lane in range(lanes)]
+        outside, inside = [(planes + first).opaque()], [(stage + first * lanes).opaque()]
+        for _ in range(lanes - 1):
+            outside.append(outside[-1] + area)
+            inside.append(inside[-1] + lanes)
         sources, targets = (outside, inside) if inward else (inside, outside)
         for place, vector in zip(targets, _transposed([each.load(lanes) for each in sources])):
             place.store(vector)
     for pixel in code.range(whole, pixels):
-        if inward:
-            (stage + pixel * lanes).store((planes + pixel).load(lanes, stride=area))
-        else:
-            (planes + pixel).store((stage + pixel * lanes).load(lanes), stride=area)
+        for lane in code.range(0, lanes):
+            in_plane, in_stage = planes + (area * lane + pixel), stage + (pixel * lanes + lane)
+            source, target = (in_plane, in_stage) if inward else (in_stage, in_plane)
+            target.store(source.load())
 
 
 def _transposed(rows: list[Var]) -> list[Var]:

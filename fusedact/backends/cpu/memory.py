@@ -53,6 +53,10 @@ class Pointer:
             name = "store" if stride is None else "scatter"
             self.code.do(f"call void @llvm.masked.{name}({x}, {self._place(x.lanes, mask, stride)})")
 
+    def opaque(self) -> Pointer:
+        """The same address, which LLVM cannot trace back. Its search among a loop's many addresses is slow."""
+        return Pointer(self.code.emit("ptr", 0, f"freeze {self._address}"), self.dtype)
+
     def prefetch(self) -> None:
         """Into the second cache. The address need not be valid."""
         self.code.do(f"call void @llvm.prefetch({self._address}, i32 0, i32 2, i32 1)")
