@@ -38,6 +38,8 @@ def kernel(layer: Layer, problem: Problem, gpu: Gpu, choice: Choice = RULES) -> 
     if not all(factor.numel for factor in problem.factors):
         return None
     graph = layer.graph(problem, problem.written)
+    if not layer.has_products:
+        return plan_pointwise(problem.factors, graph)
     if isinstance(layer, Matmul):
         a, weight = problem.factors
         b = layer.right(weight)
@@ -46,7 +48,7 @@ def kernel(layer: Layer, problem: Problem, gpu: Gpu, choice: Choice = RULES) -> 
             b = b.permute(*range(len(b.shape) - 2), None, -2, -1)  # the same for every row of a
         return plan_matmul(a, [b], graph, gpu, col_dims=col_dims, choice=choice)
     if not isinstance(layer, Convolution):
-        return plan_pointwise(problem.factors, graph)
+        return None
 
     (input, weight), window = problem.factors, _window(layer, problem)
     if (matrices := _matrices(layer, problem)) is not None:
