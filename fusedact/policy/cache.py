@@ -1,8 +1,9 @@
 """The tuning cache: the winners that `tune` measured, in one JSON file in the user's cache folder.
 
-    {"format": 2, "machines": {device and versions: {bucketed problem: winner}}}
+    {"format": 3, "machines": {device and versions: {bucketed problem: winner}}}
 
-A winner has the fields of `Winner`, of which any but "route" may be null. Format 1 has only "route" and "block".
+A winner has the fields of `Winner`, of which any but "route" may be null. Format 1 has only "route" and "block", and
+format 2 lacks "passes" and "frozen_kernel".
 """
 
 from __future__ import annotations

@@ -170,7 +170,8 @@ def _fingerprint(definition: Definition) -> str:
     """A verdict on a user's activation holds only while its reference gives the same values and gradients."""
     if not definition.digest:
         return ""
-    z = torch.linspace(-8, 8, 257, dtype=torch.float32, requires_grad=True)
+    # On a GPU, the gradient would wait for autograd's thread, which may be waiting for this one.
+    z = torch.linspace(-8, 8, 257, dtype=torch.float32, device="cpu", requires_grad=True)
     try:
         with trust.trial_run():
             y = definition.reference(z.clone(), *definition.defaults.values())

@@ -134,7 +134,7 @@ def in_domain(problem: Problem, preferred: Distribution) -> Distribution:
 
 
 def zeros(layout: Layout, device: torch.device) -> Tensor:
-    return _viewed(torch.zeros(_extent(layout), dtype=layout.dtype, device=device), layout)
+    return _viewed(torch.zeros(_extent(layout), dtype=layout.dtype, device="cpu" if layout.on_host else device), layout)
 
 
 def laid_out(values: Tensor, layout: Layout) -> Tensor:

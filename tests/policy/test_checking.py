@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedact
 from fusedact import trust
 from fusedact.activations import TABLE
+from fusedact.ir.layout import Layout
 from fusedact.policy import cache, checking, plan, samples, trials
 from fusedact.rewrite.patterns.norm import fold
 from fusedact.triton_kernels.common.launch import Launch
@@ -266,6 +267,20 @@ def test_a_verdict_on_a_users_activation_lasts_until_its_reference_changes(check
         with process(route="triton"):
             assert_right(register("mine", lambda z: z**3))
         assert bool(checks) != is_known
+
+
+def test_a_users_reference_is_probed_on_the_cpu_whatever_the_default_device(register):
+    devices = []
+    name = register("mine", lambda z: devices.append(z.device.type) or z**3)
+    devices.clear()
+    with torch.device("meta"):
+        checking._fingerprint(TABLE[name])
+    assert devices == ["cpu"]
+
+
+def test_a_scalar_on_the_host_is_not_fetched_from_the_device():
+    scalar = samples.zeros(Layout.of(torch.tensor(2.0)), torch.device("meta"))
+    assert scalar.is_cpu and scalar.item() == 0
 
 
 def normalized(activation="relu", norm=fusedact.batch_norm):
