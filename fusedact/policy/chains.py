@@ -75,6 +75,8 @@ def _takes_vector_norm(input: Tensor) -> bool:
 
 def no_faster_depthwise(input: object, weight: object, stride: int) -> str | None:
     """For a grouped convolution with nothing to fuse."""
+    if STATE.route != "auto":
+        return None
     if _follows_cpu_defaults(input) and isinstance(weight, Tensor) and input.dim() == weight.dim() == 4:
         channels, _, height, width = weight.shape
         is_depthwise = weight.shape[1] == 1 and input.shape[1] == channels and input.dtype == torch.float32

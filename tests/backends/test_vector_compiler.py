@@ -127,6 +127,9 @@ def test_fuse_takes_a_bare_depthwise_convolution_where_its_kernel_wins(groups, s
         routes[0] == "library"
     )
     assert [chain.pattern for chain in fusedact.explain(model).fused] == ["conv2d", "batch_norm + hardswish"]
+    with fusedact.options(route="library"), fusedact.record() as log:
+        model(x)
+    assert [call.route for call in log] == ["library"] * 2
 
 
 def test_explain_says_what_llvmlite_would_add(monkeypatch):
