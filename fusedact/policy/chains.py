@@ -21,7 +21,6 @@ POINTWISE_COST = 16  # of one element of a norm or a gate, in multiply-adds
 FEWEST_OPS_IN_A_PASS = 3  # with fewer, a copy of the input for backward could cost all that one pass saves
 
 _SMALLEST_WORK = 2**17  # multiply-adds. A CPU core does as many in the time of a chain's checks
-_SMALLEST_EXPRESSION = 2**17  # elements. On a CPU, a few passes over as many cost what tracing and binding do
 _SMALLEST_ADAPTED = 2**22  # the same, for the longer checks of a layer with an adapter
 _SMALLEST_FOLD = 2**20  # outputs. On a CPU, a pass over as many costs what folding BatchNorm in each call does
 
@@ -41,9 +40,11 @@ def too_small_to_fuse(input: object, cost: int) -> str | None:
 
 def too_small_to_trace(input: object, shape: Sequence[int] | None = None) -> str | None:
     """For an activation that is an expression, on a tensor of this shape, or else of about the input's."""
-    if _follows_cpu_defaults(input) and math.prod(input.shape if shape is None else shape) < _SMALLEST_EXPRESSION:
+    if not _follows_cpu_defaults(input):
+        return None
+    if math.prod(input.shape if shape is None else shape) * input.element_size() < vector_rules.SMALLEST_BYTES:
         return "takes less time as PyTorch's own ops on so small a tensor"
-    return None
+    return None if vector_rules.are_default() else "needs the vector kernels, which this CPU does not run"
 
 
 def too_small_to_adapt(input: object, outputs: int) -> str | None:

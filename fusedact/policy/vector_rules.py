@@ -38,10 +38,11 @@ def _fills_vectors(problem: Problem, work: Work, smallest: int) -> bool:
 
 
 def _saves_passes(problem: Problem, work: Work) -> bool:
-    """Blocks and adapters take more Python, and have their own rules."""
+    """Blocks and adapters take more Python, and have their own rules unless their activation is a traced one."""
     passes = work.tail_ops + (work.kind in ("norm", "loss"))
     is_single = work.products == 1 and work.kind != "lora"
-    return passes >= 2 and is_single and _fills_vectors(problem, work, SMALLEST_BYTES)
+    is_traced = problem.activation.definition.gradient is None
+    return passes >= 2 and (is_single or is_traced) and _fills_vectors(problem, work, SMALLEST_BYTES)
 
 
 def _is_large(product: VendorProblem) -> bool:

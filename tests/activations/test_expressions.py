@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -44,9 +45,9 @@ def test_random_expressions(fused):
     assert fused.launches == ["pointwise_kernel"] * 48 * fused.has_kernels
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_five_hundred_random_expressions(fused):
-    for seed in range(24, 500):
+    for seed in range(500):
         check_random(seed, fused)
 
 
@@ -255,6 +256,7 @@ REFUSED = {
     "`add_`, which writes in place": ticking,
     "assigns to `count`": Counting,
     "has hooks": hooked,
+    "keeps a value": lambda: partial(lambda kept, z: kept.__setitem__(0, z) or z.sin(), [None]),
     "`mul` as a custom op, in an autograd Function": lambda: lambda z: Reversal.apply(z).tanh(),
     "more than 32 ops, and `sin`": lambda: deep,
     "broadcasts to": lambda: Snake(2, 1, 1),

@@ -12,7 +12,7 @@ from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.binding import Binding
 from fusedact.triton_kernels.common.epilogue import Program, evaluate, finish, read, reduce
 from fusedact.triton_kernels.common.launch import Launch, cdiv
-from fusedact.triton_kernels.common.render import offset_type
+from fusedact.triton_kernels.common.render import is_long, offset_type
 from fusedact.triton_kernels.common.sums import summed_axis
 from fusedact.triton_kernels.common.tile import Tile, load, multiple, view_of
 from fusedact.triton_kernels.common.tiling import pointwise_tile
@@ -126,7 +126,7 @@ def plan_pointwise(inputs: Sequence[Layout], epilogue: EpilogueGraph, terms: int
 
     axes = {summed_axis(each.target, output, (row_dims, col_dims)) for each in epilogue.sums}
     vectors = sum(_varies_by_column_only(layout, row_dims, col_dims) for layout in epilogue.loaded)
-    block_m, block_n, steps = pointwise_tile(M, N, axes, terms, samples, vectors)
+    block_m, block_n, steps = pointwise_tile(M, N, axes, terms, samples, vectors, is_long(epilogue))
     blocks = cdiv(M, block_m * (steps or 1)), cdiv(N, block_n)
     binding = Binding(epilogue, row_dims, col_dims, blocks, sample_dims)
     tensors = inputs, binding.outputs, epilogue.loaded, [plan.partials for plan in binding.sums]

@@ -14,7 +14,7 @@ from fusedact.triton_kernels.common.epilogue import Instruction
 from fusedact.triton_kernels.common.launch import index_type
 from fusedact.triton_kernels.common.tiling import Footprint
 
-_MOST_CHEAP_VALUES = 12  # more than every stage of a layer needs, and fewer than a long traced activation does
+_MOST_VALUES = 20  # more than any op computes with a built-in activation
 
 
 @jit
@@ -146,6 +146,13 @@ def _is_cheap(graph: EpilogueGraph, value: Apply) -> bool:
     return definition.cheap or (definition.fast is not None and graph.output.dtype != torch.float32)
 
 
+def is_long(graph: EpilogueGraph) -> bool:
+    """Whether it computes more than one tuned activation and its derivative, as a traced activation may."""
+    activated = [value for value in graph.applied if not isinstance(value.function, Primitive)]
+    has_several = len(activated) > 2 and not all(_is_cheap(graph, value) for value in activated)
+    return has_several or len(graph.applied) > _MOST_VALUES
+
+
 def footprint(graph: EpilogueGraph, row_dims: Sequence[int], col_dims: Sequence[int]) -> Footprint:
     # Tiles that cannot be read as whole rows change layout through shared memory after they are widened.
     full = [
@@ -154,7 +161,7 @@ def footprint(graph: EpilogueGraph, row_dims: Sequence[int], col_dims: Sequence[
         if layout.axes(row_dims) and layout.axes(col_dims)
     ]
     stored = sum(dtype.itemsize for dtype in {store.dtype for store in graph.stores})
-    is_cheap = len(graph.applied) <= _MOST_CHEAP_VALUES and all(_is_cheap(graph, value) for value in graph.applied)
+    is_cheap = not is_long(graph) and all(_is_cheap(graph, value) for value in graph.applied)
     return Footprint(stored, sum(full), is_cheap)
 
 

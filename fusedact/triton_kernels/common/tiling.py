@@ -84,23 +84,27 @@ WIDE_SUMMING_PROGRAMS = 512  # and four where they take up to 128 registers, as 
 
 
 def pointwise_tile(
-    M: int, N: int, summed: set[int | None], terms: int = 1, samples: int = 1, vectors: int = 0
+    M: int, N: int, summed: set[int | None], terms: int = 1, samples: int = 1, vectors: int = 0, is_long: bool = False
 ) -> tuple[int, int, int | None]:
     """Rows and columns for four warps, and each program's tiles if it has several. `summed` has each sum's axis.
 
     Summing across threads costs more than the rest of a tile's work, so a sum down the rows does it once, at the end.
-    Each of the `samples` has M rows. `vectors` counts the operands that have a value for each column.
+    Each of the `samples` has M rows. `vectors` counts the operands that have a value for each column. An
+    epilogue that `is_long` keeps so many values for each element that a thread has registers for only eight.
     """
     # Several such operands outweigh the tensor in a flat tile, and past 64 columns they go through shared memory.
     if summed == {0}:
         many = vectors > 1
         block_n = _snug(N, 64 if many else 128, 16)
-        block_m, programs = power_of_two(M, 1, 2048 // block_n), WIDE_SUMMING_PROGRAMS if many else SUMMING_PROGRAMS
+        block_m = power_of_two(M, 1, (1024 if is_long else 2048) // block_n)
+        programs = WIDE_SUMMING_PROGRAMS if many else SUMMING_PROGRAMS
         return block_m, block_n, cdiv(cdiv(M, block_m), max(1, programs // (samples * cdiv(N, block_n))))
-    if vectors > 2 and not summed and terms == 1 and M >= 32:
+    if vectors > 2 and not summed and terms == 1 and M >= 32 and not is_long:
         block_n = _snug(N, 64, 16)
         return power_of_two(M, 1, 4096 // block_n), block_n, None
     elements = 4096 if summed else 512 if terms > 1 else 2048
+    if is_long:
+        elements = min(elements, 1024)
     block_n = _snug(N, 64 if 0 in summed and M >= 64 else elements, 64)
     return power_of_two(M, 1, elements // block_n), block_n, None
 

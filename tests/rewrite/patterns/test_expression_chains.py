@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fusedact
+from fusedact.policy import vector_rules
 from tests.rewrite.compare import assert_same, compile_and_list, net, on_routes, patterns, reasons, trained, twins
 from tests.support.expressions import Snake, Xielu
 from tests.support.harness import assert_accurate
@@ -99,6 +100,19 @@ def test_small_tensors_are_left_to_pytorch():
     with fusedact.record() as calls:
         fusedact.fuse(Snake(8))(torch.randn(5, 8))
     assert [call.route for call in calls] == ["unfused"] and "so small" in calls[0].reason
+
+
+@on_routes("auto")
+@pytest.mark.parametrize(
+    "build", [lambda: Snake(64), lambda: nn.Sequential(nn.Linear(64, 64), Xielu(), nn.Linear(64, 64))]
+)
+def test_large_tensors_train_on_the_vector_kernels(llvmlite, build):
+    if not vector_rules.are_default():
+        pytest.skip("the vector kernels are not the default here")
+    (fused, plain), x = twins(build()), torch.randn(4096, 64)
+    with fusedact.record() as calls:
+        assert_same(fused, plain, x, tolerance={"rtol": 1e-4, "atol": 1e-3})  # sums of 4,096 rows
+    assert [call.route for call in calls] == ["library"] and "vector" in calls[0].reason
 
 
 @pytest.mark.parametrize(
