@@ -19,7 +19,7 @@ from fusedact.activations.lookup import Activation, activation
 MAX_TERMS = 32  # a kernel unrolls them all, forward and backward, and must keep their values in registers
 Z, TENSORS = "z", tuple(f"activation_tensor{index}" for index in range(8))
 
-_LOGIC = {"and": operator.and_, "or": operator.or_, "invert": operator.invert}
+_LOGIC: dict[str, Callable[..., Any]] = {"and": operator.and_, "or": operator.or_, "invert": operator.invert}
 _COMPARISONS = {name: getattr(operator, name) for name in ("gt", "ge", "lt", "le", "eq", "ne")}
 # The primitives besides the built-in activations. ir/derived.py has their derivatives.
 PRIMITIVES: dict[str, Callable[..., Any]] = {
@@ -166,7 +166,7 @@ class Expression(NamedTuple):
                 reached.update(sources)
         return reached
 
-    def __call__(self, z: Tensor, *tensors: Tensor) -> Tensor:
+    def evaluate(self, z: Tensor, *tensors: Tensor) -> Tensor:
         """In PyTorch's ops. Each value is freed after its last use."""
         values, last_reader = self.inputs(z, tensors), {each: term.name for term in self.terms for each in term.sources}
         for name, operation, sources in self.terms:
@@ -214,7 +214,7 @@ def _specialised(
     """Also the inputs that PyTorch keeps for backward, and those that get a gradient."""
     z, *_ = kinds
     try:
-        dtype, kept = probe(expression, kinds, device)
+        dtype, kept = probe(expression.evaluate, kinds, device)
     except (RuntimeError, TypeError) as error:
         raise Unfusable(f"fails on a sample: {error}") from None
     widens = dtype != z.dtype and not (in_block and autocast)
@@ -248,7 +248,7 @@ def probe(function: Callable[..., Tensor], kinds: Sequence[Kind], device: torch.
 @cache
 def _definition(terms: tuple[Term, ...], tensors: int, numbers: int, widens: bool, keeps_input: bool) -> Definition:
     def reference(z: Tensor, *rest: Any) -> Tensor:
-        y = Expression(terms, rest[tensors:])(z, *rest[:tensors])
+        y = Expression(terms, rest[tensors:]).evaluate(z, *rest[:tensors])
         return y.to(torch.promote_types(z.dtype, torch.float32) if widens else z.dtype)
 
     # Tuned winners and compiled graphs are stored under the name, so it follows from the terms alone.

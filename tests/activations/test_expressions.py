@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedact
 from fusedact.activations import TABLE
-from tests.support import calls
+from tests.support import calls, ptx
 from tests.support.expressions import Snake, Xielu, random_expression
 from tests.support.harness import exact_noise, saved_tensors
 
@@ -55,6 +55,15 @@ def test_five_hundred_random_expressions(fused):
 def test_random_expressions_as_compiled_code(compiled):
     for seed in range(6):
         check_random(seed, compiled)
+
+
+@pytest.mark.slow
+def test_the_check_at_first_use_clears_them(executor):
+    block, x = fusedact.nn.FusedMLP(16, 32, activation=Xielu()), torch.randn(40, 16, requires_grad=True)
+    with ptx.executed_for("sm_90"), ptx.checked(), fusedact.options(route="triton"):
+        got = outcome(lambda: block(x), x, *block.parameters())
+    eager = outcome(lambda: block.fc2(block.activation(block.fc1(x))), x, *block.parameters())
+    torch.testing.assert_close(got, eager, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow

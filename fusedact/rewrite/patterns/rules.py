@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from fusedact.activations import Activation, resolve
+from fusedact.activations import Activation, Definition
 from fusedact.activations.expression import TENSORS, Kind, Unfusable, as_activation
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import mutates
@@ -244,7 +244,7 @@ class ExpressionPart(ActivationPart):
         Part.__init__(self, found.nodes, **dict(zip(TENSORS, found.tensors)))
         self._expression, self._spelled = found.expression, spelled
         self._changing = list(map(stands_for_number, found.tensors))
-        self.activation = spelled or resolve(found.expression)
+        self.activation = spelled or Activation(Definition("expression", found.expression.evaluate), ())  # for reports
 
     def __str__(self) -> str:
         operations = dict.fromkeys(term.operation for term in self._expression.terms)
