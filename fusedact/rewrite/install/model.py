@@ -41,7 +41,7 @@ def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = (), log
     Args:
         model: Any module, on any device, in training or eval mode. No inputs are needed, and the model is not run.
         freeze: Make a snapshot for inference. BatchNorm is folded into copies of the weights, which are packed for the
-            vendor's kernels. A frozen model refuses to train, and on a CPU its relu may turn NaN into 0.
+            vendor's kernels. A frozen model refuses to train.
         exclude: Globs over the names in `model.named_modules()`, such as `["head", "blocks.*.attn"]`. A module that
             matches is left alone, together with its children.
         logits: With False, a call that computes a cross-entropy while gradients are enabled never holds all of its

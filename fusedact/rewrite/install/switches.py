@@ -11,7 +11,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 from weakref import WeakSet
 
@@ -21,7 +21,7 @@ from torch import nn
 from fusedact.compat import is_jit_tracing
 from fusedact.rewrite.capture.decorators import BODY, body_cell, closure
 from fusedact.rewrite.capture.guards import MISS, ORIGINAL
-from fusedact.rewrite.capture.marks import HEAD, SITE, SWITCH, switch_of
+from fusedact.rewrite.capture.marks import ABSENT, HEAD, SITE, SWITCH, switch_of
 from fusedact.rewrite.capture.recorder import Args, Kwargs
 
 Code = Callable[[nn.Module, Args, Kwargs], Any]  # a variant's. It returns the method's result, MISS or ORIGINAL
@@ -32,19 +32,40 @@ def is_eager() -> bool:
     return not torch.compiler.is_compiling() and not is_jit_tracing()
 
 
-def _template(
-    *args: Any, _fusedact_is_eager: Any, _fusedact_switch: Any, _fusedact_original: Any, **kwargs: Any
-) -> Any:
-    # This runs among the original's globals, so it names none. It makes both calls itself, to add only one frame.
+# This runs among the original's globals, so it names none. It makes both calls itself, to add only one frame.
+_TEMPLATE = """
+def switch({parameters}):
     if _fusedact_is_eager():
-        switch = _fusedact_switch()
-        for code in switch.offers(args, kwargs):
-            result = code(args[0], args[1:], kwargs)
-            if result is switch.ORIGINAL:
+        _fusedact = _fusedact_switch()
+        _args_, _kwargs_ = _fusedact.without_defaults(({args}), {{{items}}})
+        for _code_ in _fusedact.offers(_args_, _kwargs_):
+            _result_ = _code_(_args_[0], _args_[1:], _kwargs_)
+            if _result_ is _fusedact.ORIGINAL:
                 break
-            if result is not switch.MISS:
-                return result
-    return _fusedact_original(*args, **kwargs)
+            if _result_ is not _fusedact.MISS:
+                return _result_
+    return _fusedact_original({args}{keywords})
+"""
+_HELPERS = ("_fusedact_is_eager", "_fusedact_switch", "_fusedact_original")
+
+
+def _code_like(code: CodeType) -> CodeType:
+    """The template with the same parameters, since callers read them from the code to see what they may pass."""
+    names, rest, more = inspect.getargs(code)
+    positional, named = names[: code.co_argcount], names[code.co_argcount :]
+    starred, double_starred = [f"*{rest}"] if rest else [], [f"**{more}"] if more else []
+    parameters = [*positional, *(starred or ["*"]), *named, *_HELPERS, *double_starred]
+    if code.co_posonlyargcount:
+        parameters.insert(code.co_posonlyargcount, "/")
+    source = _TEMPLATE.format(
+        parameters=", ".join(parameters),
+        args="".join(f"{name}, " for name in (*positional, *starred)),
+        items=", ".join([*(f"{name!r}: {name}" for name in named), *double_starred]),
+        keywords=", ".join([*(f"{name}={name}" for name in named), *double_starred]),
+    )
+    namespace: dict[str, Any] = {}
+    exec(compile(source, "<fusedact switch>", "exec"), namespace)
+    return namespace["switch"].__code__
 
 
 def _names_of(function: FunctionType) -> dict[str, Any]:
@@ -56,7 +77,7 @@ def _names_of(function: FunctionType) -> dict[str, Any]:
 @functools.cache
 def _make_room_on_the_stack() -> None:
     """A switch adds a frame to the three of a module's call. Modules must still nest as deeply as they could."""
-    sys.setrecursionlimit(sys.getrecursionlimit() * 3 // 2)
+    sys.setrecursionlimit(min(sys.getrecursionlimit() * 3 // 2, 2**31 - 1))
 
 
 class _Getter:
@@ -84,7 +105,7 @@ class Switch:
         self.original: FunctionType = getattr(holder, attribute)
         self.users: WeakSet[object] = WeakSet()
         self._defaults = self.original.__defaults__
-        self.code = _template.__code__.replace(co_name=name)  # Dynamo counts recompilations by code object
+        self.code = _code_like(self.original.__code__).replace(co_name=name)
         # Without a closure, it can take the new code when a notebook reloads the class.
         self.function = FunctionType(self.code, _names_of(self.original), argdefs=self._defaults)
         self.function.__kwdefaults__ = (self.original.__kwdefaults__ or {}) | {
@@ -93,16 +114,27 @@ class Switch:
             "_fusedact_original": self.original,
         }
         functools.update_wrapper(self.function, self.original)
-        vars(self.function).update({SWITCH: self, "__signature__": inspect.signature(self.original)})
+        vars(self.function)[SWITCH] = self
         setattr(holder, attribute, self.function)
         _make_room_on_the_stack()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"users": WeakSet()}  # cloudpickle stores a notebook's class with all that it refers to
 
+    def without_defaults(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The same call without the arguments that have their defaults, which a trace may take for constants."""
+        original = self.updated_original()
+        code, defaults, of_keywords = self.code, original.__defaults__, original.__kwdefaults__
+        if of_keywords:
+            kwargs = {name: value for name, value in kwargs.items() if value is not of_keywords.get(name, ABSENT)}
+        if not defaults or len(args) > code.co_argcount or code.co_posonlyargcount > 1:
+            return args, kwargs
+        required = max(1, len(args) - len(defaults))
+        optional = zip(code.co_varnames[required:], args[required:], defaults[required - len(args) :])
+        return args[:required], {name: value for name, value, default in optional if value is not default} | kwargs
+
     def offers(self, args: Args, kwargs: Kwargs) -> Iterable[Code]:
         """The code to try for a call, in turn."""
-        self.updated_original()
         marks = args[0].__dict__ if args and isinstance(args[0], nn.Module) else {}
         if HEAD in marks and (code := marks[HEAD].offer(self, args[0])) is not None:
             return (code,)

@@ -1,6 +1,8 @@
 """`fuse` leaves each module its class, so code that depends on the class goes on working."""
 
 import copy
+import functools
+import inspect
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -251,3 +253,28 @@ def test_threads_that_make_the_first_call_together_share_one_variant(freeze):
         assert_close(list(pool.map(call, range(8))), [plain(image)] * 8)
     assert ops_of(calls) == ["conv2d"] * 16
     assert list(map(len, vars(fused)[SITE].variants.values())) == [1]
+
+
+def test_a_switch_has_the_parameters_of_the_original(x):
+    def forward(self, x, /, gain=2, mask=None, *others, shift=0.5, **options):
+        y = self.fc(x).relu() * gain + shift + len(others) + len(options)
+        return y if mask is None else y * mask
+
+    def seen(module):
+        code, wrapper = module.forward.__code__, functools.wraps(module.forward)(lambda *args: None)  # as accelerate's
+        return code.co_varnames[: code.co_argcount], inspect.signature(wrapper)
+
+    model = net(forward, fc=nn.Linear(8, 8))
+    before = seen(model)
+    fused, plain = twins(model)
+    assert seen(fused) == seen(plain) == before
+    for args, kwargs in [((), {}), ((3,), {"shift": 1.0}), ((), {"mask": x}), ((2, None, 7), {})]:
+        assert_close(fused(x, *args, **kwargs), forward(plain, x, *args, **kwargs))
+        assert_close(plain(x, *args, **kwargs), forward(plain, x, *args, **kwargs))
+    assert assert_same(fused, plain, x) == ["linear"]
+
+
+def test_arguments_by_name_and_by_position(x):
+    fused, plain = twins(net(lambda self, x, gain=2, mask=None: self.fc(x).relu() * gain, fc=nn.Linear(8, 8)))
+    for args, kwargs in [((3,), {}), ((), {"mask": x}), ((2, x), {}), ((), {"mask": x, "gain": 4})]:
+        assert assert_same(fused, plain, x, *args, **kwargs) == ["linear"]
