@@ -13,6 +13,8 @@ from torch.fx.node import Argument
 
 from fusedact.activations import Activation, Definition
 from fusedact.activations.expression import TENSORS, Kind, Unfusable, as_activation
+from fusedact.ir.layout import Layout
+from fusedact.ops.convolution import Convolution
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.expressions import Found, expressions
@@ -63,13 +65,27 @@ class FoldedNormPart(Part):
         draft.operands[self.stage] = statistics = Statistics(*values)
         kinds, shape = {(tensor.shape, tensor.dtype) for tensor in statistics.tensors}, (draft.channels(),)
         # PyTorch's norm takes float32 beside any input. Arithmetic would promote the result.
-        return kinds == {(shape, draft.dtype)} or (kinds == {(shape, torch.float32)} and not self.is_arithmetic)
+        fits = kinds == {(shape, draft.dtype)} or (kinds == {(shape, torch.float32)} and not self.is_arithmetic)
+        return fits and not _gives_transposed_series(draft)
+
+
+def _gives_transposed_series(draft: Draft) -> bool:
+    """A 1-D convolution can put its channels last. PyTorch's norm would then give a contiguous result."""
+    layer, input, weight = draft.layer, draft.operands["input"], draft.operands["weight"]
+    if not isinstance(layer, Convolution) or layer.spatial_dims != 1:
+        return False
+    return layer.is_channels_last(input.device, Layout.shaped_like(input), Layout.shaped_like(weight))
 
 
 class OutputNormPart(FoldedNormPart):
     """The same after the activation, where it becomes `output_scale` and `output_residual`."""
 
     stage, follows, ends_chain = "output_norm", "activation", True
+
+    def bind(self, draft: Draft, *values: Any) -> bool:
+        """An operand can give its own order of the axes to the running value, which PyTorch's norm would undo."""
+        operands = [each for each in map(draft.operands.get, ("scale", "residual")) if isinstance(each, Tensor)]
+        return all(map(_has_memory_format, operands)) and super().bind(draft, *values)
 
 
 class _BinaryPart(Part):
@@ -187,6 +203,10 @@ def _is_row_major(tensor: Tensor) -> bool:
         return True
     strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size != 1 and stride != 0]
     return all(bool(outer >= inner) for outer, inner in itertools.pairwise(strides))
+
+
+def _has_memory_format(tensor: Tensor) -> bool:
+    return _is_row_major(tensor) or (tensor.dim() > 3 and _is_row_major(tensor.movedim(1, -1)))
 
 
 def _is_private(node: Node) -> bool:

@@ -266,3 +266,22 @@ def test_a_number_that_changes_needs_no_new_trace(function, x):
         assert len(assert_same(fused, plain, x)) == 1
     (variants,) = vars(fused)[SITE].variants.values()
     assert len(variants) <= 2
+
+
+def test_a_norm_undoes_the_order_of_a_residual_that_is_written_first():
+    modules = {"conv": nn.Conv1d(4, 4, 1), "norm": nn.BatchNorm1d(4)}
+    fused, plain = twins(trained(net(lambda self, x, skip: self.norm(F.relu(skip + self.conv(x))), **modules)))
+    inputs = torch.randn(2, 4, 5), torch.randn(2, 5, 4).transpose(1, 2)
+    assert len(assert_same(fused, plain, *inputs)) == 1
+    assert fused(*inputs).stride() == plain(*inputs).stride()
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
+def test_a_norm_undoes_the_order_that_a_series_gives_a_convolution(order, freeze):
+    layers = nn.Conv1d(1, 4, 3), nn.BatchNorm1d(4), nn.ReLU()
+    fused, plain = twins(trained(nn.Sequential(*[layers[index] for index in order])), freeze=freeze)
+    series = torch.randn(2, 9, 1).transpose(1, 2)
+    for _ in range(2):
+        with torch.no_grad():
+            torch.testing.assert_close(fused(series), plain(series), check_stride=True)
