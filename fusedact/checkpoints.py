@@ -6,11 +6,13 @@ A recomputation must save the very tensors that the forward saved, whatever hook
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from fusedact import compat
+
+Choice = TypeVar("Choice")
 
 
 class Journal:
@@ -51,3 +53,16 @@ def current_journal() -> Journal | None:
         forward = _BY_CHECKPOINT.setdefault(checkpoint, Journal())
         _BY_PASS[hook] = Journal(forward) if is_recomputation else forward
     return _BY_PASS[hook]
+
+
+def as_in_forward(decider: Hashable, choose: Callable[..., Choice], *arguments: object) -> Choice:
+    """`choose(*arguments)`, or in a recomputation what that gave in the forward."""
+    journal = current_journal()
+    if journal is None:
+        return choose(*arguments)
+    if journal.is_recomputation and journal.entries_of[decider]:
+        return journal.read(decider)
+    choice = choose(*arguments)
+    if not journal.is_recomputation:
+        journal.write(decider, choice)
+    return choice

@@ -16,10 +16,10 @@ from fusedact.activations import Activation, ActivationLike, resolve
 from fusedact.activations.expression import TENSORS, Kind, Unfusable, as_activation
 from fusedact.activations.tracing import trace
 from fusedact.autograd.function import runner
-from fusedact.autograd.recomputation import stopping_early
+from fusedact.autograd.recomputation import recomputing
 from fusedact.autograd.registered import call_registered, register_divisible, registered_halves
 from fusedact.backends.candidate import Halves
-from fusedact.checkpoints import current_journal
+from fusedact.checkpoints import as_in_forward, current_journal
 from fusedact.compat import (
     PLAIN_TYPES,
     cudnn_deterministic,
@@ -171,10 +171,10 @@ def _enter(
     elif dispatch_mode_count():
         run = partial(call_registered, op, activation, route or STATE.route)
         halves = registered_halves(problem, route or STATE.route)
-        entry = Entry(run, None, decision.route, stopping_early(run, plan, halves))
+        entry = Entry(run, None, decision.route, recomputing(run, plan, halves))
     else:
         run, halves = runner(plan), Halves(plan.first_half, plan.last_half)
-        entry = Entry(run, lambda: plan.call, decision.route, stopping_early(run, plan, halves))
+        entry = Entry(run, lambda: plan.call, decision.route, recomputing(run, plan, halves))
     with _lock:
         if len(_entries) >= MAX_PLANS:
             del _entries[next(iter(_entries))]
@@ -232,7 +232,8 @@ def _with_function(op: Op, function: Activation, operands: Sequence[Operand], nu
         reason = f"{function.name} {error}"
     else:
         return dispatch(op, traced, operands, numbers)
-    if STATE.route != "unfused":
+    journal = current_journal()
+    if STATE.route != "unfused" and not (journal and journal.is_recomputation):
         unfused_because(reason, STATE.route)
     if STATE.logs:
         log(Call(op.name, function.name, "unfused", reason, None))
@@ -243,7 +244,7 @@ def _traced(op: Op, function: Activation, operands: Sequence[Any]) -> Activation
     if signature(operands) is None or is_exporting():
         raise Unfusable("is traced only on plain tensors, outside transforms")
     input, (shape, dtype) = operands[0], op.preactivation(op.named(operands))
-    if reason := too_small_to_trace(input, shape):
+    if reason := as_in_forward(_traced, too_small_to_trace, input, shape):
         raise Unfusable(reason)
     expression, tensors = trace(function.definition.reference, shape, dtype, input.device)
     if not all(isinstance(each, Tensor) and is_plain(each) and broadcasts(each.shape, shape) for each in tensors):

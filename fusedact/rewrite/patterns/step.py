@@ -17,6 +17,7 @@ from torch.fx.node import Argument
 
 from fusedact import compat
 from fusedact.activations import resolve
+from fusedact.checkpoints import as_in_forward
 from fusedact.compat import PLAIN_TYPES
 from fusedact.errors import ArgumentError
 from fusedact.policy.chains import POINTWISE_COST, too_small_to_fuse, too_small_to_trace
@@ -122,7 +123,7 @@ class Step(ABC):
         return self._run(values)
 
     def _run(self, values: StepValues) -> Tensor:
-        for attempt in self.worthwhile(values):
+        for attempt in as_in_forward(self, self.worthwhile, values):
             try:
                 output = self._fuse(attempt, values)
             except ArgumentError:  # as for a residual that enlarges the output

@@ -14,6 +14,7 @@ from torch.utils.flop_counter import flop_registry
 
 import fusedact
 from fusedact.bench.accuracy import launched_kernels
+from fusedact.rewrite.loss.calls import with_fused_loss
 from tests.rewrite.compare import (
     BFLOAT16,
     TOLERANCE,
@@ -232,3 +233,43 @@ def test_compiled_code_repeats_as_much_as_without_fusion(kind, calls_our_ops):
     assert flops.total == plain_flops.total > 0
     (ops,) = graphs
     assert ops.count("gated_activation") == 1 and ops.count("linear") == (5 if kind == "ordinary" else 0)
+
+
+@pytest.mark.parametrize("routes", [("library", "auto"), ("auto", "library"), ("library", "unfused")], ids="-".join)
+@pytest.mark.parametrize("kind", ["chain", "expression"])
+def test_the_route_changes_before_backward(x, kind, routes):
+    fused, plain = twins(layer(nn.GELU()))
+    weight = fused[0].weight
+    region = (
+        fused
+        if kind == "chain"
+        else lambda x: fusedact.linear(x, weight, fused[0].bias, activation=lambda z: z * z.sin())
+    )
+    z = plain[0](x)
+    (plain[1](z) if kind == "chain" else z * z.sin()).sum().backward()
+    with fusedact.options(route=routes[0]):
+        y = checkpoint(region, x, use_reentrant=False)
+    with fusedact.options(route=routes[1]):
+        y.sum().backward()
+    assert_close(weight.grad, plain[0].weight.grad)
+
+
+BORROWERS = {
+    "rms_norm": lambda h, w: fusedact.rms_norm(h, (8,), w[0]),
+    "lora_linear": lambda h, w: fusedact.lora_linear(h, w.detach(), None, w[:2].float(), w[:, :2].float()),
+    "cross_entropy": lambda h, w: with_fused_loss(nn.functional.cross_entropy, h, torch.arange(5)),
+}
+
+
+@pytest.mark.parametrize("op", BORROWERS)
+def test_a_region_overwrites_an_input_of_which_pytorch_keeps_only_a_copy(x, op):
+    call, weight = BORROWERS[op], torch.randn(8, 8).bfloat16().requires_grad_()
+
+    def region(add):
+        h = x.bfloat16() @ weight
+        return add(h, call(h, weight)).sin().sum()
+
+    with fusedact.record() as calls:
+        edited = checkpoint(region, torch.Tensor.add_, use_reentrant=False)
+    assert [(call.op, call.route) for call in calls] == [(op, "library")]
+    assert_close(torch.autograd.grad(edited, weight), torch.autograd.grad(region(torch.add), weight))
