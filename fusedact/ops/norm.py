@@ -136,7 +136,8 @@ class GroupNorm(Norm):
         input, weight, bias = given.input, given.weight, given.bias
         parameter = bias if weight is None else weight
         mixed = parameter is not None and parameter.dtype != input.dtype and not input.is_cpu  # which only a CPU takes
-        z = F.group_norm(input.float() if self.widens or mixed else input, self.groups, weight, bias, given.eps)
+        wide = torch.promote_types(input.dtype, torch.float32) if self.widens or mixed else input.dtype
+        z = F.group_norm(input.to(wide), self.groups, weight, bias, given.eps)
         return z.to(input.dtype) if mixed and not self.widens else z
 
     def native(self, given: NormArguments) -> tuple[Tensor, Tensor, Tensor]:

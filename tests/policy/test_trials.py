@@ -11,6 +11,7 @@ from fusedact.backends import listing
 from fusedact.ir import LINEAR, RESULT
 from fusedact.ir.layout import Layout
 from fusedact.ops.matmul import LINEAR_OP
+from fusedact.ops.norm import GroupNorm
 from fusedact.ops.pointwise import BIAS_ACTIVATION
 from fusedact.policy import samples, trials
 from fusedact.policy.decision import gpu_for
@@ -146,3 +147,13 @@ def test_gradients_that_cancel_are_no_fault(triton, dtype):
 def test_the_kernels_of_every_activation_pass(triton, activation):
     for dtype, kind in zip(DTYPES, ("batch", "pass", "shortcut")):
         assert_pass(problems(activation, dtype, triton.device)[kind]())
+
+
+def test_a_float32_group_norm_under_a_gpus_autocast_can_be_checked():
+    op = GroupNorm(spatial_dims=2, groups=2, widens=True)
+    problem = planned(op, input=(2, 4, 3, 5), weight=(4,), bias=(4,))
+
+    def scaled(factor):
+        return lambda sample: {RESULT: op.unfused(problem)(*sample.arguments()) * factor}
+
+    assert list(trials.faults(problem, {"right": scaled(1), "wrong": scaled(1.01)})) == ["wrong"]
