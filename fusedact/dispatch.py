@@ -130,7 +130,7 @@ def signature(operands: Sequence[Operand]) -> tuple[Hashable, ...] | None:
                 key.append(None)
             elif type(t) not in PLAIN_TYPES or t.is_neg() or is_zero_tensor(t):
                 return None
-            elif t.is_cpu and not STAND_INS:  # only PyTorch's kernels will read it
+            elif t.is_cpu and not STAND_INS:  # its kernels take any alignment
                 key.append((t.shape, t.stride(), t.dtype, t.requires_grad))
             else:
                 key.append((t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.data_ptr() % VECTOR_BYTES == 0))

@@ -9,7 +9,7 @@ from fusedact.ir.graph import EpilogueGraph, Product, Store, Sum
 from fusedact.ir.layout import Layout
 from fusedact.triton_kernels.convolution.depthwise import plan_depthwise
 from fusedact.triton_kernels.convolution.window import Window
-from tests.support.harness import DTYPES, random_epilogue, reference, strided
+from tests.support.harness import DTYPES, random_epilogue, reference, seeds, strided
 
 CHANNELS_LAST = torch.channels_last
 DEPTHWISE = ["depthwise_kernel", "pointwise_kernel", "depthwise_kernel", "depthwise_weight_kernel"]
@@ -27,7 +27,7 @@ def image(rng, shape, dtype, spread=1.0):
     return tensor.contiguous(memory_format=CHANNELS_LAST) if len(shape) == 4 and rng.random() < 0.5 else tensor
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60, everyday=30))
 def test_random_geometry(world, seed):
     rng = random.Random(seed)
     dtype, kind = rng.choice(DTYPES), rng.choice(["dense", "grouped", "depthwise", "1x1"])
@@ -65,7 +65,7 @@ def test_a_block_with_batch_norm_and_a_skip_connection(fused, memory_format, dty
         assert fused.launches == (SLIDING if memory_format == CHANNELS_LAST else DEPTHWISE)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(24, everyday=10))
 def test_random_geometry_on_the_sliding_kernels(triton, seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr("fusedact.triton_kernels.convolution.sliding.PROGRAMS", rng.choice([1, 1024]))

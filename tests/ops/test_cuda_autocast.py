@@ -76,3 +76,12 @@ def test_blocks(dtype, residual_dtype, activation):
     assert fusedact.mlp(x, weight, None, weight, None, activation=activation, residual=residual).dtype == expected.dtype
     assert fusedact.gated_mlp(x, *[weight] * 3, activation=activation, residual=residual).dtype == expected.dtype
     assert fusedact.gated_activation(x, x, activation=activation).dtype == (activate(activation, x, None) * x).dtype
+
+
+@pytest.mark.parametrize("dtypes", itertools.product(DTYPES, repeat=3), ids=str)
+def test_lora_and_the_loss(dtypes):
+    x, weight, adapter = (cube(2, dtype) for dtype in dtypes)
+    expected = F.linear(x, weight) + F.linear(F.linear(x, adapter), adapter) * 2.0
+    assert fusedact.lora_linear(x, weight, None, adapter, adapter, scaling=2.0).dtype == expected.dtype
+    target = torch.zeros(4, dtype=torch.int64)
+    assert fusedact.linear_cross_entropy(x, weight, target).dtype == F.cross_entropy(F.linear(x, weight), target).dtype

@@ -5,7 +5,7 @@ import torch
 
 import fusedact
 from fusedact.policy.device import describe
-from tests.support.harness import DTYPES, random_epilogue, reference, strided
+from tests.support.harness import DTYPES, random_epilogue, reference, seeds, strided
 
 BACKWARD = "pointwise_kernel"
 
@@ -39,7 +39,7 @@ def test_random_shapes_strides_and_broadcasts(world, seed):
     world.check(op, arguments, frozen=[key for key in arguments if rng.random() < 0.2])
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", seeds(16, everyday=10))
 def test_random_problems_on_the_tma_kernel(triton, seed):
     rng = random.Random(seed)
     dtype = rng.choice([torch.float16, torch.bfloat16])

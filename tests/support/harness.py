@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -223,6 +224,11 @@ def assert_accurate(got, exact, eager, dtype, name="output"):
     if exact.numel() < 64:  # over so few roundings, eager's error may be near zero by luck
         allowed += 4 * torch.finfo(dtype).eps * (error.expected_norm + 1)
     assert error.norm <= allowed + 1e-6 * error.expected_norm, name
+
+
+def seeds(count, *, everyday):
+    """The first few are ordinary tests, and the others exhaustive ones."""
+    return [seed if seed < everyday else pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(count)]
 
 
 def saved_tensors(function):
