@@ -34,6 +34,7 @@ class Plan:
         self.saved = problem.op.saved(problem) if problem.training else []
         self.copied = problem.op.copied(problem) if problem.training else []
         self.spent = problem.op.spent(problem)
+        self._saved_shapes = {name: layout.shape for name, layout in problem.operands.items() if name in self.saved}
         self.arguments = problem.op.arguments
         originals = [f"original {name}" if name in self.copied else name for name in self.arguments]
         self.pick_saved = picker([*originals, *self.copied, *problem.output_names], self.saved)
@@ -114,6 +115,10 @@ class Plan:
 
     def backward(self, saved: Named, grads: Named) -> Named:
         """From the results' gradients to the operands', which cannot be differentiated again."""
+        for name, shape in self._saved_shapes.items():
+            if saved[name].shape != shape:  # as after an assignment to `.data`. A kernel would read past its end
+                op, now = self.problem.op.name, tuple(saved[name].shape)
+                raise RuntimeError(f"{op}: {name} had the shape {shape} in forward, but now has {now}")
         with compat.autocast_disabled():  # kernels are planned for forward's dtypes, wherever backward is called
             while True:
                 run = self._backward

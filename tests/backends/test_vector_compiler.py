@@ -4,6 +4,7 @@ import copy
 import struct
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -138,6 +139,19 @@ def test_explain_says_what_llvmlite_would_add(monkeypatch):
     monkeypatch.setattr(target, "HOST", target._find())
     assert "`pip install llvmlite` would add" in str(fusedact.explain(mobile_block(32)))
     assert "vector" not in gating()
+
+
+def test_a_launch_keeps_its_code_when_another_threads_replaces_it_in_the_cache(vector, monkeypatch):
+    def compiled(source):
+        loaded = compiler.load(source.text(), source.target)
+        libraries.append(weakref.ref(loaded.library))
+        return loaded
+
+    libraries, x, y = [], torch.randn(4), torch.zeros(4)
+    monkeypatch.setattr(launch, "compiled", compiled)
+    kernel = launch.Launch(lambda task, _, x, y: y.store(x.load(4)), (), tasks=1, elements=4, writes=1)
+    kernel(x, y)
+    assert libraries[-1]() is not None and torch.equal(x, y)
 
 
 def test_an_input_keeps_its_copy_on_write_mark(vector):

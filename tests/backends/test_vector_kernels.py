@@ -110,6 +110,42 @@ def test_a_block(vector, op):
     assert "pointwise_row" in kernels(vector)
 
 
+def test_a_block_without_hidden_units(vector):
+    x, first, last, bias = torch.randn(21, 8), torch.ones(0, 8), torch.ones(8, 0), torch.randn(8)
+    y = fusedact.mlp(x.requires_grad_(), first, torch.ones(0, requires_grad=True), last, bias, activation="step")
+    y.sum().backward()
+    assert torch.equal(y, bias.expand(21, 8)) and not x.grad.any() and "pointwise_row" in kernels(vector)
+
+
+def test_a_frozen_norm_of_one_channel(vector):
+    given = {"input": torch.randn(2, 1, 5, 7), "weight": torch.randn(1), "bias": torch.randn(1)}
+    running = dict(zip(RUNNING, torch.rand(2, 1) + 1))
+    ours = evaluate(lambda **x: fusedact.batch_norm(**x, **running, activation="sigmoid"), given, exact_noise)
+    eager = evaluate(lambda **x: torch.nn.functional.batch_norm(**x, **running).sigmoid(), given, exact_noise)
+    torch.testing.assert_close(ours, eager)
+    assert kernels(vector) >= {"pointwise_row", "total_kernel"}
+
+
+def test_a_hook_that_gives_back_another_dtype(vector):
+    x, filters = (torch.randn(shape).bfloat16().float().requires_grad_() for shape in [(2, 16, 5, 7), (16, 1, 3, 3)])
+
+    def gradients():
+        return torch.autograd.grad(fusedact.depthwise_conv2d(x, filters).sum(), (x, filters))
+
+    expected = gradients()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda tensor: tensor):
+        torch.testing.assert_close(gradients(), expected, rtol=0, atol=0)
+    assert "depthwise_gradients_kernel" in kernels(vector)
+
+
+def test_a_weight_that_is_replaced_before_backward(vector):
+    x, filters = torch.ones(2, 16, 5, 7, requires_grad=True), torch.ones(16, 1, 3, 3, requires_grad=True)
+    y = fusedact.depthwise_conv2d(x, filters)
+    filters.data = torch.ones(0)
+    with pytest.raises(RuntimeError, match=r"weight had the shape \(16, 1, 3, 3\) in forward, but now has \(0,\)"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize("name", sorted(set(UNPARAMETERISED) - {"linear"}))
 def test_an_activation_over_all_of_float32(vector, name):
     sizes = torch.cat([torch.logspace(-30, 37, 500), torch.linspace(0, 20, 1001), torch.linspace(85, 90, 51)])

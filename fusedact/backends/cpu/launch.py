@@ -83,8 +83,8 @@ class Launch:
     """`launch(*arguments)` runs `kernel(task, numbers, *arguments, **constants)` for each of `tasks`.
 
     `numbers` are integers and floats in nested tuples, and reach the kernel as `Var`s. An argument is a tensor, a
-    number or None, of the same kind and dtype in every call, and the last `writes` are written. `elements` measures the
-    work. Since the tasks do not depend on the number of threads, neither does the result.
+    number or None, and the last `writes` are written. `elements` measures the work. Since the tasks do not depend on
+    the number of threads, neither does the result.
     """
 
     def __init__(
@@ -103,22 +103,24 @@ class Launch:
         self._fixed = struct.pack("".join("q" if isinstance(each, int) else "d" for each in fixed), *fixed)
         self._most_workers = max(1, min(tasks, elements // THREAD_ELEMENTS))
         self._writes, self._scratch = writes, scratch
-        self._repeat: Callable[..., None] | None = None
+        self._admitted: dict[Hashable, Callable[..., None]] = {}  # by the arguments' kinds, which a hook can change
 
     def __call__(self, *arguments: Tensor | float | None) -> None:
-        if self._repeat is not None:
-            return self._repeat(*arguments)
-        kinds = [x.dtype if isinstance(x, Tensor) else None if x is None else float for x in arguments]
-        source = self._source._replace(arguments=tuple(kinds))
+        kinds = tuple([x.dtype if isinstance(x, Tensor) else None if x is None else float for x in arguments])
+        if run := self._admitted.get(kinds):
+            return run(*arguments)
+        source = self._source._replace(arguments=kinds)
         name, is_checked = source.kernel.__name__, trust.is_required(trust.VECTOR_KERNELS)
         if is_checked and not trust.admit(name, CPU, lambda: source, lambda: compiled(source).digest):
             return None
         run = self._bound(source)
-        self._repeat = None if trust.is_in_trial() else run
+        if not trust.is_in_trial():
+            self._admitted[kinds] = run
         return run(*arguments)
 
     def _bound(self, source: Source) -> Callable[..., None]:
-        address, parallel_for = compiled(source).address, compiler.parallel_for()
+        """It holds on to the code: of threads that compile one source at once, only the last fills the cache."""
+        loaded, parallel_for = compiled(source), compiler.parallel_for()
         fixed, most_workers, floats = self._fixed, self._most_workers, self._scratch
         reads = len(source.arguments) - self._writes
         getters = [_getter(kind, is_written=index >= reads) for index, kind in enumerate(source.arguments)]
@@ -130,7 +132,7 @@ class Launch:
             scratch = new_scratch(workers * floats) if floats else None
             values = [get(argument) for get, argument in zip(getters, arguments)]
             given = pack(workers, 0 if scratch is None else scratch.data_ptr(), *values)
-            if parallel_for(0, workers, 1, address, fixed + given):
+            if parallel_for(0, workers, 1, loaded.address, fixed + given):
                 raise RuntimeError("PyTorch could not run a kernel on its threads")
 
         return run

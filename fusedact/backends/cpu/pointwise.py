@@ -71,7 +71,7 @@ class VectorPass:
         self._launch = Launch(
             graph_kernel,
             (tuple(axes), tuple(tuple(map(float, value.params)) for value in graph.applied)),
-            tasks=math.prod(axis.blocks for axis in axes),
+            tasks=math.prod(axis.blocks for axis in axes) if graph.output.numel else 0,
             elements=graph.output.numel,
             writes=len(own) + len(graph.stores) + len(graph.sums),
             program=program,
@@ -98,7 +98,7 @@ def merged_axes(output: Layout, layouts: Sequence[Layout], whole_rows: bool = Fa
     for axis in [each[dim] for dim in output.order if each[dim].size > 1 and not (whole_rows and dim == last)]:
         continues = bool(axes) and axes[-1].strides == tuple(axis.size * stride for stride in axis.strides)
         axes.append(axis._replace(size=axis.size * axes.pop().size) if continues else axis)
-    return [*axes, each[last]] if whole_rows else axes or [Axis(1, (1,) * len(layouts))]
+    return [*axes, each[last]] if whole_rows else axes or [Axis(1, (0,) * len(layouts))]
 
 
 def _divided(axes: Sequence[Axis], sums: Sequence[Layout], whole_rows: bool) -> tuple[list[Axis], list[int]]:
