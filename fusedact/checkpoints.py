@@ -6,11 +6,14 @@ A recomputation must save the very tensors that the forward saved, whatever hook
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
+
 from fusedact import compat
+from fusedact.ops.base import Op
 
 Choice = TypeVar("Choice")
 
@@ -66,3 +69,24 @@ def as_in_forward(decider: Hashable, choose: Callable[..., Choice], *arguments: 
     if not journal.is_recomputation:
         journal.write(decider, choice)
     return choice
+
+
+def safe_from_edits(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+    """The operands, but in a recomputation with a copy of each borrowed one that the forward went on to overwrite.
+
+    A checkpoint does not check the versions of what it recomputes, so backward would read the new values unawares.
+    """
+    if (journal := current_journal()) is None or compat.may_be_transformed():
+        return operands
+    decider = op, "edits"
+    if not journal.is_recomputation:
+        borrowed = {name: each for name, each in op.named(operands).items() if name in op.borrowed}
+        journal.write(decider, {name: compat.watch_for_edits(each) for name, each in borrowed.items() if _counts(each)})
+        return operands
+    edited = [name for name, was_edited in (journal.read(decider) or {}).items() if was_edited()]
+    return [each.clone() if name in edited else each for name, each in zip(op.operands, operands)]
+
+
+def _counts(operand: object) -> bool:
+    """Whether it counts its edits, and is no Parameter. A recomputation cannot get the old values of one back."""
+    return type(operand) is Tensor and compat.is_plain(operand) and not operand.is_inference()

@@ -281,6 +281,15 @@ def checkpoint_of(hook: Callable[..., Any]) -> tuple[object, bool]:
     return cells["frame"].cell_contents if "frame" in cells else None, False
 
 
+def watch_for_edits(tensor: Tensor) -> Callable[[], bool]:
+    """Tells whether the tensor or a view of it has been edited since. It keeps the version counter, and no memory."""
+    with modes_disabled():
+        witness = tensor.detach()
+        witness.data = tensor.new_empty(0)
+    version = witness._version
+    return lambda: witness._version != version
+
+
 def watching_checkpoint() -> Literal["selective", "compiled"] | None:
     """The kind of checkpoint whose policy is asked about each op. torch.compile gives an ordinary one a policy too."""
     policies = [getattr(mode, "policy_fn", None) for mode in _dispatch_modes() if type(mode) in _POLICY_MODES]

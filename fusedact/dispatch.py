@@ -16,10 +16,10 @@ from fusedact.activations import Activation, ActivationLike, resolve
 from fusedact.activations.expression import TENSORS, Kind, Unfusable, as_activation
 from fusedact.activations.tracing import trace
 from fusedact.autograd.function import runner
-from fusedact.autograd.recomputation import recomputing
+from fusedact.autograd.recomputation import stopping_early
 from fusedact.autograd.registered import call_registered, register_divisible, registered_halves
 from fusedact.backends.candidate import Halves
-from fusedact.checkpoints import as_in_forward, current_journal
+from fusedact.checkpoints import as_in_forward, current_journal, safe_from_edits
 from fusedact.compat import (
     PLAIN_TYPES,
     cudnn_deterministic,
@@ -84,6 +84,8 @@ def dispatch(op: Op, activation: ActivationLike, operands: Sequence[Any], number
             return _with_function(op, activation, _numbers_as_tensors(op, operands), numbers)
         if activation.tensors:
             op, operands, activation = _with_tensors(op, operands, activation)
+    if op.borrowed and is_grad_enabled():
+        operands = safe_from_edits(op, operands)
 
     # Everything that a plan depends on. Building and hashing this is most of a call's overhead.
     key = signature(operands)
@@ -171,10 +173,10 @@ def _enter(
     elif dispatch_mode_count():
         run = partial(call_registered, op, activation, route or STATE.route)
         halves = registered_halves(problem, route or STATE.route)
-        entry = Entry(run, None, decision.route, recomputing(run, plan, halves))
+        entry = Entry(run, None, decision.route, stopping_early(run, plan, halves))
     else:
         run, halves = runner(plan), Halves(plan.first_half, plan.last_half)
-        entry = Entry(run, lambda: plan.call, decision.route, recomputing(run, plan, halves))
+        entry = Entry(run, lambda: plan.call, decision.route, stopping_early(run, plan, halves))
     with _lock:
         if len(_entries) >= MAX_PLANS:
             del _entries[next(iter(_entries))]

@@ -1,4 +1,4 @@
-"""How an op runs in a checkpoint's recomputation, which may stop before the op's last product.
+"""Lets a checkpoint's recomputation stop before an op's last product.
 
 A non-reentrant checkpoint stops recomputing once it has every tensor that backward reads. PyTorch's matmul saves its
 operands before it runs, so one that ends the region is skipped. A Function saves only after its forward has returned.
@@ -18,10 +18,7 @@ from fusedact.autograd.function import Context, FusedFunction, save
 from fusedact.backends.candidate import Halves
 from fusedact.ir import RESULT
 from fusedact.ir.backward import Named
-from fusedact.ops.base import Argument, Problem
-from fusedact.ops.lora import Lora
-from fusedact.ops.loss import Loss
-from fusedact.ops.rms_norm import RMSNorm
+from fusedact.ops.base import Argument
 from fusedact.policy.plan import Plan
 
 Run = Callable[..., Tensor]
@@ -56,31 +53,8 @@ class _Finish(torch.autograd.Function):
         return *grads, None
 
 
-def recomputing(run: Run, plan: Plan, halves: Halves) -> Run:
-    """`run` for a recomputation. The `halves` are called only if the op has them."""
-    run = _stopping_early(run, plan, halves)
-    if not ("input" in plan.saved and _borrows_input(plan.problem)):
-        return run
-    layout = plan.problem.operands["input"]
-
-    def on_a_copy(input: Tensor, *others: Argument) -> Tensor:
-        memory = input.as_strided((layout.span if layout.numel else 0,), (1,)).clone()
-        return run(memory.as_strided(layout.shape, layout.strides), *others)
-
-    return on_a_copy
-
-
-def _borrows_input(problem: Problem) -> bool:
-    """Whether PyTorch's ops may keep only a widened copy of the input, or its softmax, so that a model may edit it.
-
-    Autograd reports such an edit, but not in a recomputation, where it would give wrong gradients.
-    """
-    op = problem.op
-    widens = isinstance(op, RMSNorm) or (isinstance(op, Lora) and not op.ends_block)
-    return isinstance(op, Loss) or (widens and problem.dtype != torch.float32)
-
-
-def _stopping_early(run: Run, plan: Plan, halves: Halves) -> Run:
+def stopping_early(run: Run, plan: Plan, halves: Halves) -> Run:
+    """`run` for a recomputation, which may skip the last product. The `halves` are called only if the op has them."""
     problem = plan.problem
     needed = {name for name in problem.written if name in plan.saved}
 
@@ -95,7 +69,7 @@ def _stopping_early(run: Run, plan: Plan, halves: Halves) -> Run:
         hidden, *_ = computed.values()
         return _Finish.apply(placeholder, partial(halves.last, hidden, *arguments))
 
-    if not plan.saved or not problem.op.has_products or len(problem.op.results) > 1:
+    if plan.copied or not plan.saved or not problem.op.has_products or len(problem.op.results) > 1:
         return run
     if not needed:
         return whole_op_last

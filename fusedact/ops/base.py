@@ -123,6 +123,8 @@ class Op(ABC):
     factors: tuple[str, ...]  # which of them are multiplied: required, and of one dtype
     epilogue: Epilogue  # the stages that end the op, whichever of them a call uses
     integers: tuple[str, ...] = ()  # the operands that hold int64 indices, such as labels
+    # The operands that backward may read where PyTorch's ops keep a copy or nothing, and that are too large to copy.
+    borrowed: tuple[str, ...] = ()
     results: tuple[str, ...] = (RESULT,)  # the outputs that the caller gets. Several come as a tuple
     spatial_dims: int = 0  # how many of the result's dimensions follow its channels
     # The Python numbers that follow the operands in a call, each with a typical value. No plan depends on them.

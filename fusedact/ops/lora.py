@@ -36,6 +36,8 @@ class Lora(Op):
       rebuilds, and the epilogue has no activation.
     """
 
+    borrowed = (INPUT, UP)
+
     def __init__(self, name: str, own: Sequence[str], epilogue: Epilogue) -> None:
         self.name, self.epilogue, self.ends_block = name, epilogue, UP in own
         self.factors = (INPUT, "lora_a", "lora_b") if BASE in own else (INPUT, "weight", "lora_a", "lora_b")

@@ -32,6 +32,7 @@ class Loss(Op):
     """`F.cross_entropy` of the logits in float32, with the classes on the last axis. The epilogue makes the logits."""
 
     integers = ("target",)
+    borrowed = ("input", "weight")
 
     ignore_index: int = -100
     reduction: str = "mean"

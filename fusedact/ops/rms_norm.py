@@ -32,7 +32,7 @@ _RESULT_DTYPES = (None, *FUSED_DTYPES)
 @dataclass(frozen=True)
 class RMSNorm(Op):
     name = "rms_norm"
-    factors = ("input",)
+    factors = borrowed = ("input",)
     epilogue = Norm.epilogue
     operands = ("input", *epilogue.operands)
     numbers: ClassVar[Mapping[str, float]] = {"eps": 1e-5}

@@ -146,8 +146,8 @@ def trace_method(module: nn.Module, method: str, *, excluded: Excluded, as_if_ev
 
 
 def _home(chain: Chain) -> tuple[str, ...]:
-    """The scope of the innermost module that holds the whole chain."""
-    levels = zip(*(node.meta["scope"] for node in chain.nodes))
+    """The scope of the innermost module that holds the whole chain, and the edits that it must know of."""
+    levels = zip(*(node.meta["scope"] for node in (*chain.nodes, *chain.edits)))
     return tuple(paths[0] for paths in itertools.takewhile(lambda paths: len(set(paths)) == 1, levels))
 
 
@@ -156,7 +156,7 @@ def _needed(chains: list[Chain], idle: set[str]) -> set[str]:
     needed = set(idle)
     for chain in sorted(chains, key=lambda chain: len(_home(chain))):
         if needed.issuperset(_home(chain)):
-            for node in (*chain.nodes, *chain.context, *between(chain.nodes[0], chain.output)):
+            for node in (*chain.nodes, *chain.context, *chain.edits, *between(chain.nodes[0], chain.output)):
                 needed.update(node.meta["scope"])
     return needed
 

@@ -29,6 +29,7 @@ class Chain:
     layers: tuple[LayerNode, ...] = ()
     middle: ActivationPart | None = None  # the activation inside a block or a gated_activation
     next_layer: Node | None = None  # the convolution whose weight a GroupNorm looks at
+    edits: tuple[Node, ...] = ()  # the later nodes that may overwrite an operand which the op borrows
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

@@ -34,6 +34,7 @@ class LoraStep(Step):
     def __init__(self, chain: Chain) -> None:
         super().__init__(chain)
         self._op, self._middle = LORA_OPS[chain.op], chain.middle
+        self._is_overwritten = bool(chain.edits)
         self._base = chain.layers[0] if "weight" in chain.operands else None
         thin = chain.layers[self._base is not None :]
         self._adapters, self._lora_b = list(zip(thin[::2], thin[1::2])), self.names.index("lora_b 0")
@@ -86,6 +87,10 @@ class LoraStep(Step):
             for name in ("bias", "lora_bias", "lora_input"):
                 if (operand := operands.get(name)) is not None and operand.dtype != torch.float64:
                     operands[name] = operand.to(dtype)
+        for name in self._op.borrowed if torch.is_grad_enabled() else ():
+            # The model's own casts make a copy, which backward may keep in these cases too.
+            if name in operands and (self._is_overwritten or operands[name].is_inference()):
+                operands[name] = operands[name].clone()
         return dispatch(self._op, operands.get("activation"), tuple(map(operands.get, self._op.operands)))
 
 

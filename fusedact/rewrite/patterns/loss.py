@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from fusedact.checkpoints import as_in_forward
 from fusedact.policy.chains import POINTWISE_COST, too_small_to_fuse
 from fusedact.rewrite.capture.operations import arguments
 from fusedact.rewrite.loss.calls import with_fused_loss
@@ -33,6 +34,10 @@ def loss_at(loss: Node) -> Chain | None:
 class LossStep(Step):
     """It runs the chain's own nodes on deferred logits, which know what the fused op takes."""
 
+    def __init__(self, chain: Chain) -> None:
+        super().__init__(chain)
+        self._refusal = "the model overwrites its logits, which the fused loss would keep" if chain.edits else None
+
     def draft(self, operands: Operands) -> Draft | None:
         raise NotImplementedError
 
@@ -40,7 +45,7 @@ class LossStep(Step):
         raise NotImplementedError
 
     def _run(self, values: StepValues) -> Tensor:
-        if reason := too_small_to_fuse(values[0], POINTWISE_COST):
+        if reason := self._refusal or as_in_forward(self, too_small_to_fuse, values[0], POINTWISE_COST):
             self.decline(reason)
             return self._original(values)
         return with_fused_loss(lambda *values: self._original(values), *values)

@@ -8,7 +8,9 @@ from dataclasses import replace
 from torch import nn
 from torch.fx import Graph, Node
 
+from fusedact.ops.table import OPS
 from fusedact.policy.chains import FEWEST_OPS_IN_A_PASS
+from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.blocks import block, gate_at
 from fusedact.rewrite.patterns.chains import Chain
 from fusedact.rewrite.patterns.expressions import expressions, is_affine, may_be_large
@@ -24,6 +26,7 @@ from fusedact.rewrite.patterns.nodes import (
     norm_arguments,
     only_user,
     operation,
+    owner,
     users,
     uses_fixed_statistics,
 )
@@ -69,7 +72,9 @@ def match(
     found += [_with_next_weight(chain) for chain in matcher.chains.values() if chain.is_worth_a_step]
     if rms_norms:  # like those, these are left to a compiler if there is one
         found += [chain for node in graph.nodes if (chain := matcher.pass_at(node))]
-    return sorted(found, key=lambda chain: chain.nodes[0]), matcher.misses | dict(_unfusable_norms(graph))
+    return sorted(map(_with_edits, found), key=lambda chain: chain.nodes[0]), matcher.misses | dict(
+        _unfusable_norms(graph)
+    )
 
 
 def _head_at(node: Node) -> Chain | None:
@@ -91,6 +96,14 @@ def _with_next_weight(chain: Chain) -> Chain:
     if not all(map(is_pure, between(chain.output, layer.node))):  # the weight will be fetched earlier
         return chain
     return replace(chain, operands={**chain.operands, "next_weight": layer.weight}, next_layer=layer.node)
+
+
+def _with_edits(chain: Chain) -> Chain:
+    """Name the nodes that go on to overwrite what the op borrows, as `x += layer(x)` does."""
+    names = getattr(OPS.get(chain.op), "borrowed", ())
+    owners = [owner(chain.operands[name]) for name in names if name in chain.operands]
+    later = [node for node in chain.output.graph.nodes if node > chain.head[-1]] if owners else []
+    return replace(chain, edits=tuple(node for node in later if mutates(node) and owner(node) in owners))
 
 
 def _why_unfusable(node: Node) -> MissKind | None:

@@ -10,7 +10,17 @@ from torch.fx import Node
 from torch.fx.node import Argument
 
 from fusedact.activations.expression import ALIASES
-from fusedact.rewrite.capture.operations import CASTS, arguments, family_name, mutates, tensor_inputs
+from fusedact.rewrite.capture.operations import (
+    CASTS,
+    DROPOUTS,
+    REORDERING,
+    RESHAPING,
+    SPLITS,
+    arguments,
+    family_name,
+    mutates,
+    tensor_inputs,
+)
 from fusedact.rewrite.patterns.norm import arithmetic_batch_norm
 
 FUSED_NORMS = ("batch_norm", "group_norm", "instance_norm")
@@ -18,6 +28,7 @@ FUSED_NORMS = ("batch_norm", "group_norm", "instance_norm")
 _MAX_STEPS = 12  # that a search follows through the graph
 _FACTORIES = {"empty", "ones", "zeros", "rand", "new_empty", "new_ones", "new_zeros"}
 _MASK_ARITHMETIC = {"bernoulli", "uniform", "floor", "add", "mul", "div"}
+_MAY_ALIAS = {*CASTS, *DROPOUTS, *REORDERING, *RESHAPING, *SPLITS, "to", "type_as", "getitem", "getattr"} - {"clone"}
 
 
 def operation(node: Any) -> str | None:
@@ -52,6 +63,13 @@ def _makes_mask(node: Node) -> bool:
             return False
         node = source
     return False
+
+
+def owner(node: Argument) -> Argument:
+    """The earliest node whose memory this one may share. For an in-place operation, that is what it overwrites."""
+    while isinstance(node, Node) and node.args and (mutates(node) or operation(node) in _MAY_ALIAS):
+        node = node.kwargs.get("out", node.args[0])
+    return node
 
 
 def updates_state(node: Node) -> bool:

@@ -345,3 +345,17 @@ def test_torch_compile_sees_the_original(logits):
     model = language_model()
     fused = torch.compile(fusedact.fuse(copy.deepcopy(model), logits=logits), backend="eager", fullgraph=True)
     assert_close(with_labels()(fused).to_tuple(), with_labels()(model).to_tuple())
+
+
+class Cooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.loss = nn.Linear(12, CLASSES), nn.CrossEntropyLoss()
+
+    def forward(self, x, target):
+        logits = self.head(x)
+        return self.loss(logits, target), logits.div_(2)
+
+
+def test_a_model_that_overwrites_its_logits_keeps_pytorchs_loss():
+    assert_trains_as_eager(Cooling(), lambda model: model(TOKENS / CLASSES, TOKENS[:, 1]), [])

@@ -230,6 +230,57 @@ def test_a_checkpoint_runs_no_more_matmuls_than_eager(after):
     torch.testing.assert_close(*[[each.grad for each in model.parameters() if each.requires_grad] for model in models])
 
 
+def overwrites(self, x):
+    x = x * 2
+    x += self.layer(x)
+    return x.sin()
+
+
+def overwrites_through_a_view(self, x):
+    x = x * 2
+    y = self.layer(x.view(-1, 8))
+    x[:, :4].mul_(3)
+    return x * y
+
+
+def overwrites_out_of_sight(self, x):
+    x = x * 2
+    y = self.layer(x)
+    if x.sum().item() != 0:
+        x += y
+    return x.sin()
+
+
+@on_routes("library", "unfused")
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    ("forward", "reentrant"),
+    [(overwrites, None), (overwrites, True), (overwrites_through_a_view, None), (overwrites_out_of_sight, False)],
+)
+def test_a_16_bit_model_may_overwrite_the_input(forward, reentrant, autocast):
+    models, gradients = twins(with_lora(net(forward, layer=nn.Linear(8, 8)).bfloat16(), ["layer"])), []
+    x = torch.randn(64, 8).bfloat16().requires_grad_()
+    with fusedact.record() as calls:
+        for model in models:
+            with torch.autocast("cpu", BF16, enabled=autocast):
+                y = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
+            y.sum().backward()
+            gradients.append([each.grad for each in model.parameters() if each.requires_grad])
+    assert {call.op for call in calls} == {"lora_linear"}
+    assert max(difference(*pair).relative_norm for pair in zip(*gradients)) < 2**-4
+
+
+def test_an_input_from_inference_mode():
+    fused, plain = twins(with_lora(nn.Sequential(nn.Linear(8, 8)).bfloat16(), ["0"]))
+    with torch.inference_mode():
+        x = torch.randn(5, 8).bfloat16()
+    with fusedact.record() as calls:
+        for model in fused, plain:
+            model(x).sum().backward()
+    assert ops_of(calls) == ["lora_linear"]
+    torch.testing.assert_close(*[[each.grad for each in model.parameters()] for model in (fused, plain)])
+
+
 def test_the_compile_backend_finds_them():
     plain = with_lora(Gated(), ALL)
     torch.compiler.reset()
