@@ -6,13 +6,14 @@ history, and a function that is traced in every call needs no guards.
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import inspect
 import re
 import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -54,14 +55,29 @@ def deriving(reference: Callable[..., Tensor]) -> Callable[[tuple[float, ...]], 
 
 
 def _check_code(function: Callable[..., Tensor]) -> None:
-    functions = [function, type(function).__call__]
+    functions: list[Any] = [function, MethodType(type(function).__call__, function)]
     if isinstance(function, nn.Module):
         if any(compat.GLOBAL_HOOKS) or any(map(compat.has_hooks, function.modules())):
             raise Unfusable("has hooks, which must see real tensors")
         functions = [module.forward for module in function.modules()]
-    for each in functions:
-        if hasattr(each, "__code__") and (effect := _side_effect(each.__code__)):
-            raise Unfusable(f"has a side effect: {effect}")
+    for each in functions:  # the list grows by their helpers, whose effects a trace that gives up would repeat too
+        if hasattr(each, "__code__"):
+            if effect := _side_effect(each.__code__):
+                raise Unfusable(f"has a side effect: {effect}")
+            functions += [helper for helper in _helpers(each) if helper not in functions]
+
+
+def _helpers(function: Any) -> list[Any]:
+    """The Python functions that it names: globals, those of its closure, and its object's methods."""
+    names, owner = function.__code__.co_names, getattr(function, "__self__", None)
+    named = [function.__globals__.get(name) for name in names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            named.append(cell.cell_contents)
+    methods = [vars(base).get(name) for base in type(owner).__mro__ for name in names] if owner is not None else []
+    named += [MethodType(each, owner) for each in methods if inspect.isfunction(each)]
+    functions = [each for each in named if isinstance(each, FunctionType | MethodType)]
+    return [each for each in functions if str(each.__module__).partition(".")[0] not in ("torch", "fusedact")]
 
 
 @lru_cache(256)

@@ -284,3 +284,28 @@ def test_refusals_run_as_pytorch_and_name_the_cause(cause):
     assert [call.route for call in log] == ["unfused"] and cause in log[0].reason
     with fusedact.options(route="library"), pytest.raises(RuntimeError, match=cause):
         fusedact.apply_activation(z, REFUSED[cause]())
+
+
+class Counting(nn.Module):
+    steps = 0
+
+    def count(self):
+        self.steps += 1
+
+    def forward(self, z):
+        self.count()
+        return z.cumsum(-1) * self.steps
+
+
+class CountingChild(Counting):
+    def forward(self, z):
+        return super().forward(z)
+
+
+@pytest.mark.parametrize("kind", ["method", "inherited", "closure"])
+def test_a_trace_does_not_run_a_helper_with_a_side_effect(kind):
+    counter, z = CountingChild() if kind == "inherited" else Counting(), torch.randn(SHAPE)
+    forward = counter.forward
+    with fusedact.options(route="library"), pytest.raises(RuntimeError, match="assigns to `steps`"):
+        fusedact.apply_activation(z, (lambda z: forward(z)) if kind == "closure" else counter)
+    assert counter.steps == 0
