@@ -56,6 +56,14 @@ def test_only_a_large_call_with_long_rows_takes_them():
 
 
 @pytest.mark.usefixtures("by_default")
+def test_a_blocks_rows_are_those_of_its_hidden_layer():
+    block = fusedact.nn.FusedMLP(4, 512, activation=lambda z: z * z.sin())
+    with fusedact.record() as log:
+        block(torch.randn(512, 4))
+    assert "one vector pass" in log[0].reason
+
+
+@pytest.mark.usefixtures("by_default")
 def test_a_wrong_kernel_never_serves(monkeypatch):
     write = walk.Row.write
     monkeypatch.setattr(walk.Row, "write", lambda row, piece, values: write(row, piece, [x * 1.01 for x in values]))

@@ -19,6 +19,7 @@ from fusedact.backends.vendor import candidates as vendor
 from fusedact.backends.vendor import layers
 from fusedact.backends.vendor.kernels import product_of
 from fusedact.ops.base import Backward, Problem
+from fusedact.ops.block import Block
 from fusedact.ops.convolution import Convolution
 from fusedact.ops.loss import Loss
 from fusedact.ops.norm_base import Norm
@@ -85,6 +86,8 @@ def needs_both_gradients(problem: Problem) -> bool:
 def row_length(problem: Problem) -> int:
     """The elements in the innermost loop of its passes."""
     op, result = problem.op, problem.result
+    if isinstance(op, Block):
+        return row_length(op.activated_gate(problem))
     if isinstance(op, Loss):
         return op.logits_layout(problem).shape[-1]
     if isinstance(op, RMSNorm):
