@@ -78,7 +78,7 @@ def test_blocks(dtype, residual_dtype, activation):
     assert fusedact.gated_activation(x, x, activation=activation).dtype == (activate(activation, x, None) * x).dtype
 
 
-@pytest.mark.parametrize("dtypes", itertools.product(DTYPES, repeat=3), ids=str)
+@pytest.mark.parametrize("dtypes", list(itertools.product(DTYPES, repeat=3)), ids=str)
 def test_lora_and_the_loss(dtypes):
     x, weight, adapter = (cube(2, dtype) for dtype in dtypes)
     expected = F.linear(x, weight) + F.linear(F.linear(x, adapter), adapter) * 2.0
