@@ -16,7 +16,7 @@ from fusedact.activations import resolve
 from fusedact.backends.vendor import onednn
 from fusedact.bench.case import Case, Tensors
 from fusedact.bench.harness import Peer
-from fusedact.policy.cache import Winner
+from fusedact.policy.cache import Name
 from fusedact.tuning.candidates import candidates, planned
 
 Forward = Callable[[], Tensor] | None
@@ -151,7 +151,7 @@ def named_kernels(case: Case, device: torch.device, dtype: torch.dtype, training
         case.fused(**tensors)
     problem = calls[0].problem
 
-    def peer(winner: Winner, case: Case, tensors: Tensors, training: bool) -> Forward:
+    def peer(winner: Name, case: Case, tensors: Tensors, training: bool) -> Forward:
         return partial(planned(problem, winner), *problem.op.arrange(**tensors))
 
     return {f"fusedact, {winner}": partial(peer, winner) for winner in candidates(problem)}

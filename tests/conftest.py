@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import fusedact
 from fusedact import trust
-from fusedact.backends.candidate import VECTOR, Winner
+from fusedact.backends.candidate import VECTOR, Name
 from fusedact.backends.cpu import target
 from fusedact.policy.cache import imposing
 from fusedact.policy.device import describe, stand_in
@@ -70,7 +70,7 @@ def llvmlite(monkeypatch):
 @pytest.fixture
 def vector(llvmlite):
     """The library route on the vector kernels, at every size, and with guard regions around their memory."""
-    winner = Winner("library", VECTOR, gradient_kernel=VECTOR, passes=VECTOR)
+    winner = Name("library", VECTOR, gradient_kernel=VECTOR, passes=VECTOR)
     with imposing(winner), _world("library", []) as world, guarded_launches() as world.vector_launches:
         yield world
 

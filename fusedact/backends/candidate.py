@@ -18,7 +18,7 @@ PYTORCH = "pytorch"  # the kernel that eager calls, which runs every product
 IN_PLACE, TRITON, VECTOR = "in_place", "triton", "vector"  # the back ends that run epilogues as passes
 
 
-class Winner(NamedTuple):
+class Name(NamedTuple):
     """A candidate's name, as the tuning cache stores it. What is None does not apply, or is left to the defaults."""
 
     route: str
@@ -47,7 +47,7 @@ class Candidate(Generic[Planned]):
 
     def __init__(
         self,
-        name: Winner,
+        name: Name,
         plan: Callable[[], Planned],
         product: VendorProblem | None = None,
         second_product: VendorProblem | None = None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fusedact.backends.candidate import TRITON, VECTOR, Candidate, Forward, Winner
+from fusedact.backends.candidate import TRITON, VECTOR, Candidate, Forward, Name
 from fusedact.backends.cpu import candidates as cpu
 from fusedact.backends.eager import candidates as eager
 from fusedact.backends.triton import candidates as triton
@@ -22,7 +22,7 @@ def forwards(problem: Problem, route: str, gpu: Gpu | None) -> Iterator[Candidat
         yield from eager.forwards(problem)
 
 
-def backwards(problem: Problem, forward: Winner, gpu: Gpu | None) -> Iterator[Candidate[Backward]]:
+def backwards(problem: Problem, forward: Name, gpu: Gpu | None) -> Iterator[Candidate[Backward]]:
     """Every forward saves the same tensors, so any of these can follow it."""
     if gpu is not None and problem.result.numel and forward.passes == TRITON:
         yield from triton.backwards(problem, forward, gpu)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedact import compat
-from fusedact.backends.candidate import Candidate, Forward, Winner
+from fusedact.backends.candidate import Candidate, Forward, Name
 from fusedact.ir import RESULT, Operand
 from fusedact.ir.backward import Named
 from fusedact.ir.layout import conform
@@ -27,12 +27,12 @@ _FLOAT16_LOSS_SCALE = 2.0**8
 _CLASSES_AT_A_TIME = 2048  # where a part of the weight's gradient needs a copy in another dtype
 
 
-def forward(op: Loss, problem: Problem, name: Winner, plan_rows: RowPlanner) -> Candidate[Forward]:
+def forward(op: Loss, problem: Problem, name: Name, plan_rows: RowPlanner) -> Candidate[Forward]:
     plan = _head_forward if isinstance(op, LinearCrossEntropy) else _logits_forward
     return Candidate(name, partial(plan, op, problem, name, plan_rows))  # type: ignore[arg-type]
 
 
-def backward(op: Loss, problem: Problem, name: Winner, plan_rows: RowPlanner) -> Candidate[Backward]:
+def backward(op: Loss, problem: Problem, name: Name, plan_rows: RowPlanner) -> Candidate[Backward]:
     plan = _head_backward if isinstance(op, LinearCrossEntropy) else _logits_backward
     return Candidate(name, partial(plan, op, problem, plan_rows))  # type: ignore[arg-type]
 
@@ -59,7 +59,7 @@ def _logits_step(op: Loss, plan_rows: RowPlanner) -> RowStep:
     return plan_rows(RowTask(op.epilogue, {}, op.ignore_index, op.label_smoothing))
 
 
-def _logits_forward(op: Loss, problem: Problem, name: Winner, plan_rows: RowPlanner) -> Forward:
+def _logits_forward(op: Loss, problem: Problem, name: Name, plan_rows: RowPlanner) -> Forward:
     step = _logits_step(op, plan_rows)
 
     def run(input: Tensor, target: Tensor) -> Sequence[Tensor]:
@@ -131,7 +131,7 @@ class _Head:
         return losses, gradients
 
 
-def _head_forward(op: LinearCrossEntropy, problem: Problem, name: Winner, plan_rows: RowPlanner) -> Forward:
+def _head_forward(op: LinearCrossEntropy, problem: Problem, name: Name, plan_rows: RowPlanner) -> Forward:
     head, early = _Head(op, problem, plan_rows), op.early_gradients(problem.wanted)
     is_half = problem.dtype == torch.float16
     unit = _FLOAT16_LOSS_SCALE if is_half else 1.0

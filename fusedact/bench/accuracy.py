@@ -14,7 +14,7 @@ import torch
 from fusedact import trust
 from fusedact.bench.case import Case
 from fusedact.bench.harness import steps
-from fusedact.policy.cache import Winner, imposing
+from fusedact.policy.cache import Name, imposing
 from fusedact.policy.comparison import difference
 from fusedact.policy.options import options
 from fusedact.triton_kernels.common.launch import Launch
@@ -47,7 +47,7 @@ def launched_kernels() -> Iterator[Counter[str]]:
 @contextmanager
 def on_the_triton_route(choice: Choice) -> Iterator[None]:
     """Every call takes this kernel and tile where it can, whatever the tuning cache holds."""
-    with options(route="triton"), imposing(Winner("triton", choice.kernel, choice.block)):
+    with options(route="triton"), imposing(Name("triton", choice.kernel, choice.block)):
         yield
 
 

@@ -2,7 +2,7 @@
 
     {"format": 3, "machines": {device and versions: {bucketed problem: winner}}}
 
-A winner has the fields of `Winner`, of which any but "route" may be null. Format 1 has only "route" and "block", and
+A winner has the fields of `Name`, of which any but "route" may be null. Format 1 has only "route" and "block", and
 format 2 lacks "passes" and "frozen_kernel".
 """
 
@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from fusedact.backends.candidate import Winner
+from fusedact.backends.candidate import Name
 from fusedact.language import TRITON_VERSION
 from fusedact.ops.base import Problem
 from fusedact.policy.options import ROUTES, STATE
@@ -28,7 +28,7 @@ from fusedact.policy.options import ROUTES, STATE
 FORMAT = 3
 
 
-Machines = dict[str, dict[str, Winner]]
+Machines = dict[str, dict[str, Name]]
 
 
 class _NewerFormat(ValueError):
@@ -43,11 +43,11 @@ def location() -> Path:
     return platformdirs.user_cache_path("fusedact") / "tuning.json"
 
 
-_imposed: list[Winner] = []
+_imposed: list[Name] = []
 
 
 @contextmanager
-def imposing(winner: Winner) -> Iterator[None]:
+def imposing(winner: Name) -> Iterator[None]:
     """Treat `winner` as every problem's, which is how checks reach a kernel that the rules would not pick."""
     _imposed.append(winner)
     STATE.epoch += 1
@@ -58,14 +58,14 @@ def imposing(winner: Winner) -> Iterator[None]:
         STATE.epoch += 1
 
 
-def lookup(problem: Problem) -> Winner | None:
+def lookup(problem: Problem) -> Name | None:
     if _imposed:
         return _imposed[-1]
     machines = _load(location())
     return machines.get(machine_key(problem.device), {}).get(problem_key(problem)) if machines else None
 
 
-def store(winners: Mapping[Problem, Winner]) -> None:
+def store(winners: Mapping[Problem, Name]) -> None:
     """Merge with what is on disk. Many processes may do so at once, and readers never see half a file."""
     path = location()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -143,7 +143,7 @@ def _winner(
     gradient_kernel: str | None = None,
     passes: str | None = None,
     frozen_kernel: str | None = None,
-) -> Winner:
+) -> Name:
     if route not in ROUTES:
         raise ValueError(f"{route!r} is not a route")
     for name in (kernel, second_kernel, gradient_kernel, passes, frozen_kernel):
@@ -153,4 +153,4 @@ def _winner(
     if block is not None:
         rows, cols = map(int, block)
         tile = rows, cols
-    return Winner(route, kernel, tile, second_kernel, gradient_kernel, passes, frozen_kernel)
+    return Name(route, kernel, tile, second_kernel, gradient_kernel, passes, frozen_kernel)

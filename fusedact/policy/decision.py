@@ -28,7 +28,7 @@ class Decision:
 
     route: str
     reason: str
-    _tuned: cache.Winner | None = field(default=None, repr=False)  # the kernels and the tile that tuning found
+    _tuned: cache.Name | None = field(default=None, repr=False)  # the kernels and the tile that tuning found
 
     def __bool__(self) -> bool:
         return self.route != "unfused"

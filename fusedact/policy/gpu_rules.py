@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusedact.backends.candidate import Forward, Winner
+from fusedact.backends.candidate import Forward, Name
 from fusedact.backends.triton import candidates as triton
 from fusedact.ir.layout import VECTOR_BYTES, Layout, nbytes, suggests_channels_last
 from fusedact.ops.base import Problem, Work
@@ -147,7 +147,7 @@ def _adapters_route(problem: Problem, gpu: Gpu, library: Forward) -> tuple[str, 
     return "library", "the adapter's product adds to the base's in place"
 
 
-def prefers_own_gradients(problem: Problem, forward: Winner, *, forced: bool) -> bool:
+def prefers_own_gradients(problem: Problem, forward: Name, *, forced: bool) -> bool:
     """Whether backward runs a product in our kernels: a block's first, or a depthwise convolution's two."""
     work = problem.op.work(problem)
     if work.products == 1:

@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from fusedact import compat
-from fusedact.backends.candidate import Candidate, Forward, Halves, Winner
+from fusedact.backends.candidate import Candidate, Forward, Halves, Name
 from fusedact.backends.chunks import in_chunks
 from fusedact.backends.triton import candidates as triton
 from fusedact.errors import KernelFailure
@@ -43,7 +43,7 @@ class Plan:
         of_epilogue = [name for name in problem.wanted if name not in problem.op.factors or not problem.op.has_products]
         self.may_share_gradients = len(of_epilogue) > 1 or any(name in whole for name in of_epilogue)
         self._decision, self._forced = decision, forced_route(decision.route, problem.device, is_forced=forced)
-        self._gpu, self._tuned = gpu_for(problem), decision._tuned or Winner(decision.route)
+        self._gpu, self._tuned = gpu_for(problem), decision._tuned or Name(decision.route)
         self._recovering = threading.Lock()
         self._take_the_best()
 
@@ -73,7 +73,7 @@ class Plan:
     def _take_backward(self, candidate: Candidate[Backward]) -> None:
         self.backward_name, self._backward = candidate.name, candidate.plan()
 
-    def _forward_for(self, smaller: Problem, name: Winner, tuned: Winner) -> Forward:
+    def _forward_for(self, smaller: Problem, name: Name, tuned: Name) -> Forward:
         """The candidate of this name, or the nearest to it, for a chunk or a check."""
         return next(ranking.forwards(smaller, name.route, self._gpu, tuned._replace(passes=name.passes))).plan()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from fusedact.backends import listing
-from fusedact.backends.candidate import IN_PLACE, PYTORCH, TRITON, VECTOR, Candidate, Forward, Planned, Winner
+from fusedact.backends.candidate import IN_PLACE, PYTORCH, TRITON, VECTOR, Candidate, Forward, Name, Planned
 from fusedact.backends.problem import VendorProblem
 from fusedact.ops.base import Backward, Problem
 from fusedact.policy import defaults, gpu_rules, vector_rules
@@ -23,7 +23,7 @@ def default_route(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
     if problem.result.numel == 0:
         return "unfused", "the output is empty"
     if gpu is not None:
-        (best, *_) = forwards(problem, "library", gpu, Winner("library"))
+        (best, *_) = forwards(problem, "library", gpu, Name("library"))
         if best.name.passes != TRITON:
             return "unfused", "we have no kernel for these shapes"
         return gpu_rules.route(problem, work, gpu, best.plan())
@@ -38,7 +38,7 @@ def default_route(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
             ("library", "it keeps less for backward") if keeps_less else ("unfused", "there is no kernel to fuse with")
         )
 
-    best = next(forwards(problem, "library", None, Winner("library")))
+    best = next(forwards(problem, "library", None, Name("library")))
     last = (best.second_product, best.name.second_kernel) if best.second_product else (best.product, best.name.kernel)
     if (faster := deciding_rule(*last)) and faster.takes_route:
         return "library", "it has a faster matmul than PyTorch's default on this processor"
@@ -52,7 +52,7 @@ def default_route(problem: Problem, gpu: Gpu | None) -> tuple[str, str]:
     return "unfused", "the output is too small for fusing to repay its overhead"
 
 
-def forwards(problem: Problem, route: str, gpu: Gpu | None, tuned: Winner) -> Iterator[Candidate[Forward]]:
+def forwards(problem: Problem, route: str, gpu: Gpu | None, tuned: Name) -> Iterator[Candidate[Forward]]:
     """The best, and then what to fall back on. The library route also serves where we have no kernel of our own."""
     if route == "triton":
         own = listing.forwards(problem, route, gpu)
@@ -75,7 +75,7 @@ def forwards(problem: Problem, route: str, gpu: Gpu | None, tuned: Winner) -> It
 
 
 def backwards(
-    problem: Problem, forward: Winner, gpu: Gpu | None, tuned: Winner, *, forced: bool
+    problem: Problem, forward: Name, gpu: Gpu | None, tuned: Name, *, forced: bool
 ) -> Iterator[Candidate[Backward]]:
     """The best after this forward, and then what to fall back on."""
 

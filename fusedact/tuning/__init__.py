@@ -11,7 +11,7 @@ from rich.progress import track
 from fusedact.backends.vendor.packed import UNPACKED
 from fusedact.ops.base import Problem
 from fusedact.policy import cache, samples
-from fusedact.policy.cache import Winner
+from fusedact.policy.cache import Name
 from fusedact.policy.decision import kernel_target, unsupported
 from fusedact.policy.options import Call
 from fusedact.policy.samples import Run, Sample
@@ -68,10 +68,10 @@ def tune(calls: Iterable[Call], *, experimental: bool = False) -> None:
             cache.store({problem: _winner(problem, experimental)})
 
 
-def _winner(problem: Problem, experimental: bool) -> Winner:
+def _winner(problem: Problem, experimental: bool) -> Name:
     sample = samples.draw(problem, samples.in_domain(problem, samples.NORMAL))
 
-    def ranked(names: Iterable[Winner]) -> list[Winner]:
+    def ranked(names: Iterable[Name]) -> list[Name]:
         fused = passing(problem, {name: planned(problem, name) for name in names}, sample)
         return _ranking(problem, {UNFUSED: planned(problem, UNFUSED)} | fused, sample)
 
@@ -86,7 +86,7 @@ def _winner(problem: Problem, experimental: bool) -> Winner:
     return best
 
 
-def _ranking(problem: Problem, runs: Mapping[Winner, Run], sample: Sample) -> list[Winner]:
+def _ranking(problem: Problem, runs: Mapping[Name, Run], sample: Sample) -> list[Name]:
     """From the fastest on."""
     timings = race({winner: sample.step(run) for winner, run in runs.items()}, problem.device, SECONDS)
     return sorted(timings, key=lambda winner: max(timings[winner]) * (MARGIN if winner == UNFUSED else 1))

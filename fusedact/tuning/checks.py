@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fusedact.backends.candidate import Winner
+from fusedact.backends.candidate import Name
 from fusedact.errors import KernelFailure
 from fusedact.ir.backward import Named
 from fusedact.ops.base import Problem
@@ -20,11 +20,11 @@ from fusedact.policy.trials import faults, label
 REPEATS = 3
 
 
-def passing(problem: Problem, candidates: Mapping[Winner, Run], sample: Sample) -> dict[Winner, Run]:
+def passing(problem: Problem, candidates: Mapping[Name, Run], sample: Sample) -> dict[Name, Run]:
     """The candidates that pass, with a warning for each of the others. `sample` is the data for the repeats."""
     remaining = dict(candidates)
 
-    def reject(winner: Winner, fault: str) -> None:
+    def reject(winner: Name, fault: str) -> None:
         del remaining[winner]
         warnings.warn(f"tune left out the candidate '{winner}' for {problem}: {fault}", RuntimeWarning, stacklevel=4)
 

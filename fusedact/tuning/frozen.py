@@ -6,13 +6,13 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from fusedact.backends.candidate import Winner
+from fusedact.backends.candidate import Name
 from fusedact.backends.vendor import packed
 from fusedact.ops.base import Problem
 from fusedact.policy.samples import Run
 
 
-def packed_candidates(problem: Problem, winner: Winner) -> dict[Winner, Run]:
+def packed_candidates(problem: Problem, winner: Name) -> dict[Name, Run]:
     """Each under the name of the `winner` for all other callers, with the kernel for a frozen model added."""
     return {winner._replace(frozen_kernel=kernel): _packing_once(problem, kernel) for kernel in packed.kernels(problem)}
 

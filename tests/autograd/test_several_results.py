@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import fusedact
-from fusedact.backends.candidate import Candidate, Forward, Winner
+from fusedact.backends.candidate import Candidate, Forward, Name
 from fusedact.backends.eager import candidates
 from fusedact.dispatch import dispatch
 from fusedact.ir import RESULT, Epilogue
@@ -37,7 +37,7 @@ class PickAndSquare(Op):
 
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
 def test_each_result_has_its_gradient(monkeypatch, used):
-    op, name = PickAndSquare(), Winner("library")
+    op, name = PickAndSquare(), Name("library")
     forward = Forward(lambda *operands: op.reference(None, *operands), "its reference")
     monkeypatch.setattr(candidates, "forwards", lambda problem: iter([Candidate(name, lambda: forward)]))
     monkeypatch.setattr(candidates, "backwards", lambda problem: iter([Candidate(name, lambda: op.backward(problem))]))

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import fusedact
 from fusedact import compat
-from fusedact.backends.candidate import Winner
+from fusedact.backends.candidate import Name
 from fusedact.backends.vendor import cudnn, kernels
 from fusedact.policy.cache import imposing
 
@@ -37,7 +37,7 @@ def randn(*shape):
 
 
 def run(kernel, description, call):
-    with imposing(Winner("library", kernel)), fusedact.record() as calls:
+    with imposing(Name("library", kernel)), fusedact.record() as calls:
         y = call()
     assert calls[0].reason.endswith(description)
     return y.float()

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fusedact
-from fusedact.backends.candidate import Winner
+from fusedact.backends.candidate import Name
 from fusedact.ops.table import OPS
 from fusedact.policy.cache import imposing
 from fusedact.triton_kernels.common.launch import Launch
@@ -165,7 +165,7 @@ def test_every_candidate_has_eagers_strides_where_pytorch_picks_by_size(op, inpu
     with fusedact.record() as calls:
         expected = plain(op)(**keywords)
         ours(op)(**keywords)
-    for name in [Winner("library"), *candidates(calls[0].problem)]:
+    for name in [Name("library"), *candidates(calls[0].problem)]:
         with imposing(name), fusedact.record() as tuned:
             y = ours(op)(**keywords)
         assert tuned[0].route == "library" and y.stride() == expected.stride(), name

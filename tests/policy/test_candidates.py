@@ -11,7 +11,7 @@ import fusedact
 from fusedact import tuning
 from fusedact.backends.vendor import onednn
 from fusedact.policy import cache, ranking, timing
-from fusedact.policy.cache import Winner, imposing
+from fusedact.policy.cache import Name, imposing
 from fusedact.policy.rule import Processor
 from fusedact.triton_kernels.common.launch import Launch
 from fusedact.triton_kernels.common.tiling import EXPERIMENTAL, KERNELS
@@ -39,7 +39,7 @@ def offered(call, **options):
 
 def gradient_kernels(call, route, passes):
     with fusedact.options(route="unfused"):
-        names = with_each_backward(recorded(call).problem, Winner(route, passes=passes))
+        names = with_each_backward(recorded(call).problem, Name(route, passes=passes))
     return [name.gradient_kernel for name in names]
 
 
@@ -104,14 +104,14 @@ def test_what_a_cpu_offers():
     ],
 )
 def test_a_name_decides_the_kernel(call, names, expected):
-    with imposing(Winner("library", **names)):
+    with imposing(Name("library", **names)):
         assert recorded(call).route == "library" and kernels_run(call) == expected
 
 
 @needs_onednn
 @pytest.mark.parametrize(("kernel", "runs_as"), [("onednn", "oneDNN, finished in place"), ("onednn_fused", "oneDNN")])
 def test_a_post_op_is_a_choice(kernel, runs_as):
-    with imposing(Winner("library", kernel)):
+    with imposing(Name("library", kernel)):
         assert recorded(linear).reason.endswith(runs_as)
 
 
@@ -127,7 +127,7 @@ def test_a_post_op_is_a_choice(kernel, runs_as):
 )
 def test_only_a_name_that_can_run_overrides_the_rules(monkeypatch, name, expected):
     monkeypatch.setattr(ranking, "this_processor", lambda: Processor.AMD_AVX512)
-    with imposing(Winner("library", name, gradient_kernel=name)):
+    with imposing(Name("library", name, gradient_kernel=name)):
         assert kernels_run(lambda: linear(256, 256, 256, grad=True)) == expected
 
 
@@ -147,7 +147,7 @@ def test_tune_stores_the_best_kernel_for_each_part(monkeypatch):
     monkeypatch.setattr(tuning, "race", race)
     call = recorded(lambda: block(grad=True))
     fusedact.tune([call])
-    assert cache.lookup(call.problem) == Winner("library", "as_convolution", None, "onednn", "onednn", "in_place")
+    assert cache.lookup(call.problem) == Name("library", "as_convolution", None, "onednn", "onednn", "in_place")
     assert kernels_run(lambda: block(grad=True)) == ["aten::conv2d", LINEAR, LINEAR]
 
 
@@ -171,7 +171,7 @@ MATRICES = {
 def test_a_named_matmul_is_right_for_any_operands(fused, kernel, operands):
     input, weight = MATRICES[operands]()
     bias, residual = torch.randn(len(weight)), torch.randn(*input.shape[:-1], len(weight))
-    with imposing(Winner("library", kernel, gradient_kernel="onednn")):
+    with imposing(Name("library", kernel, gradient_kernel="onednn")):
         for op, factor in (("linear", {"weight": weight}), ("matmul", {"other": weight.T})):
             for extra in ({"bias": bias}, {"residual": residual}):
                 arguments = {"input": input, **factor, **extra, "activation": "tanh"}
@@ -185,7 +185,7 @@ def test_a_named_matmul_is_right_for_any_operands(fused, kernel, operands):
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (3, 5, 1, 1), (3, 1, 4, 5), (1, 5, 1, 7), (3, 5, 7, 3)], ids=str)
 def test_a_named_convolution_is_right_for_any_operands(fused, kernel, memory_format, shape):
     input = torch.randn(shape).to(memory_format=memory_format)
-    with imposing(Winner("library", kernel, gradient_kernel=kernel)):
+    with imposing(Name("library", kernel, gradient_kernel=kernel)):
         for image in (input, input[:, :, ::2]):
             for outer, activation in ((1, "relu"), (6, "relu6"), (6, "tanh")):
                 weight = torch.randn(outer, shape[1], 1, 1).to(memory_format=memory_format)
@@ -200,7 +200,7 @@ def test_a_named_convolution_is_right_for_any_operands(fused, kernel, memory_for
 def test_a_named_kernel_keeps_nan(kernel, activation):
     image, weight = nhwc(1, 4, 3, 3), torch.randn(5, 4)
     image[0, 1, 2, 2] = math.nan
-    with imposing(Winner("library", kernel)):
+    with imposing(Name("library", kernel)):
         assert fusedact.conv2d(image, weight[..., None, None], activation=activation).isnan().sum() == 5
         assert fusedact.linear(image.permute(0, 2, 3, 1), weight, activation=activation).isnan().sum() == 5
 
@@ -245,7 +245,7 @@ def test_each_depthwise_kernel_is_a_candidate(hopper, monkeypatch):
         (None, "pytorch", ["sliding_kernel"]),
     ]:
         names.clear()
-        with imposing(Winner("triton", kernel, gradient_kernel=gradients)):
+        with imposing(Name("triton", kernel, gradient_kernel=gradients)):
             (y := call()).backward(torch.empty_like(y))
         assert [name for name in names if name != "total_kernel"] == expected
 
@@ -269,14 +269,14 @@ def test_a_gpu_vendors_epilogue_races_the_plain_kernel_and_one_pass(hopper, kern
 
     assert {"library, pytorch, triton passes", f"library, {kernel}, triton passes"} < set(offered(call))
     for name, expected in ((kernel, description), ("pytorch", "PyTorch's kernel, then one Triton pass")):
-        with imposing(Winner("library", name)):
+        with imposing(Name("library", name)):
             assert recorded(call).reason.endswith(expected)
 
 
 @pytest.mark.parametrize("name", ["from_a_later_release", "onednn"])
 def test_the_triton_route_leaves_other_names_to_the_rules(hopper, name):
     call = partial(fusedact.linear, meta(4096, 768), meta(3072, 768), activation="relu")
-    with imposing(Winner("triton", name, (64, 64))):
+    with imposing(Name("triton", name, (64, 64))):
         named = recorded(call).reason
-    with imposing(Winner("triton")):
+    with imposing(Name("triton")):
         assert named == recorded(call).reason

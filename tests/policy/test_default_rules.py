@@ -9,7 +9,7 @@ import torch
 import fusedact
 from benchmarks.cases import GROUPS
 from benchmarks.records import RESULTS, Record
-from fusedact.backends.candidate import Winner
+from fusedact.backends.candidate import Name
 from fusedact.backends.vendor import onednn
 from fusedact.bench.harness import MODES
 from fusedact.policy import defaults, ranking, vector_rules
@@ -65,7 +65,7 @@ def test_a_kernel_rule_decides_the_rows_that_it_cites(rule, monkeypatch):
     monkeypatch.setattr(ranking, "this_processor", lambda: rule.processor)
     monkeypatch.setattr(onednn, "available", lambda dtype: True)
     for problem in cited_problems(rule.evidence):
-        tuned = Winner("library")
+        tuned = Name("library")
         forward = next(ranking.forwards(problem, "library", None, tuned))
         backward = next(ranking.backwards(problem, forward.name, None, tuned, forced=False))
         of_forward = ranking.deciding_rule(forward.product, forward.name.kernel)
@@ -82,12 +82,12 @@ def test_a_rule_for_the_vector_kernels_decides_the_rows_that_it_cites(rule):
     if not vector_rules.are_default():
         pytest.skip("the vector kernels are not the default on this platform")
     for problem in cited_problems(rule.evidence):
-        forward = next(ranking.forwards(problem, "library", None, Winner("library"))).name
+        forward = next(ranking.forwards(problem, "library", None, Name("library"))).name
         assert forward.passes == "vector"
         if rule in vector_rules.ROUTE_RULES:
             assert ranking.default_route(problem, None) == ("library", rule.reason)
         else:
-            backward = next(ranking.backwards(problem, forward, None, Winner("library"), forced=False)).name
+            backward = next(ranking.backwards(problem, forward, None, Name("library"), forced=False)).name
             assert (forward.kernel == "vector", backward.gradient_kernel == "vector") == (rule.forward, rule.gradients)
 
 

@@ -78,7 +78,7 @@ def test_format_2_still_opens(monkeypatch):
     with fusedact.record() as calls:
         first = torch.ones(6, 4, requires_grad=True)
         fusedact.mlp(torch.ones(5, 4), first, None, torch.ones(4, 6), None, activation="gelu")
-    assert cache.lookup(calls[0].problem) == cache.Winner("library", "as_convolution", None, "pytorch", "onednn")
+    assert cache.lookup(calls[0].problem) == cache.Name("library", "as_convolution", None, "pytorch", "onednn")
     assert calls[0].route == "library"
     pytest.importorskip("triton")
     x, weight = (torch.empty(shape, device="meta", dtype=torch.bfloat16) for shape in [(4000, 768), (3072, 768)])
@@ -137,7 +137,7 @@ from fusedact.policy import cache
 for width in range(1, 21):
     with fusedact.record() as calls:
         fusedact.linear(torch.ones(1, width), torch.ones(int(sys.argv[1]), width))
-    cache.store({calls[0].problem: cache.Winner("library")})
+    cache.store({calls[0].problem: cache.Name("library")})
 """
     ranks = [
         subprocess.Popen([sys.executable, "-W", "error::RuntimeWarning", "-c", code, rank], cwd=ROOT) for rank in "123"
@@ -176,7 +176,7 @@ def test_a_compiled_function_follows_the_tuning():
     layer = torch.compile(lambda x: fusedact.linear(x, weight, activation="gelu"), backend="aot_eager", fullgraph=True)
     with fusedact.record() as calls:
         layer(x)
-        cache.store({calls[0].problem: cache.Winner("library", "pytorch")})
+        cache.store({calls[0].problem: cache.Name("library", "pytorch")})
         layer(x)
     assert ["tuned" in call.reason for call in calls] == [False, True]
 

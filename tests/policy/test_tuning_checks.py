@@ -10,12 +10,12 @@ import fusedact
 from fusedact import tuning
 from fusedact.activations import TABLE
 from fusedact.policy import cache, samples, timing
-from fusedact.policy.cache import Winner
+from fusedact.policy.cache import Name
 from fusedact.tuning import checks
 from fusedact.tuning.candidates import candidates, planned
 from tests.support.harness import DTYPES
 
-SUSPECT = Winner("library", "suspect")
+SUSPECT = Name("library", "suspect")
 
 
 def layer(activation="relu", dtype=torch.float32, *, sizes=(40, 300, 24), grad=True):
@@ -101,7 +101,7 @@ def test_the_triton_kernels_pass(triton, activation, dtype):
     problem = layer(activation, dtype, sizes=(20, 72, 24)).problem._replace(
         device=torch.empty(0).to(triton.device).device
     )
-    assert faults(problem, {SUSPECT: planned(problem, Winner("triton"))}) == []
+    assert faults(problem, {SUSPECT: planned(problem, Name("triton"))}) == []
     assert "matmul_pointer" in triton.launches
 
 

@@ -60,7 +60,7 @@ def test_the_sequence_kernels_compile_for_other_gpus(target):
 
 def test_a_transposed_dense_sequence_reaches_the_tensor_cores_in_vectors():
     x = tensor(16, 128, 8192, channels_last=True)
-    (launch,) = launched("conv1d", x, tensor(128, 128, 7), route="auto", padding=3)
+    (launch,) = launched("conv1d", x, tensor(128, 128, 7), padding=3)
     assert launch.kernel.name == "convolution_kernel" and launch.count("HGMMA")
     assert launch.count(r"LDGSTS.*\.128") and not launch.count(NARROW_LOADS)
 

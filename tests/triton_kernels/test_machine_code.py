@@ -7,7 +7,7 @@ import torch
 
 import fusedact
 from fusedact.activations import TABLE
-from fusedact.policy.cache import Winner, imposing
+from fusedact.policy.cache import Name, imposing
 from fusedact.testing import compiled_for
 
 pytest.importorskip("triton")
@@ -94,6 +94,7 @@ def test_the_main_layer_is_one_clean_launch():
     ("name", "count"),
     [("large", 1), ("whole epilogue", 1), ("float32 residual", 1), ("batched", 1), ("mlp", 3), ("gated_mlp", 2)],
 )
+@pytest.mark.slow
 def test_hopper_matmuls_in_training(name, count):
     launches = launched(KERNELS[name], training=True)
     matmuls = [launch for launch in launches if launch.kernel.name == "matmul_tma"]
@@ -108,6 +109,7 @@ def test_hopper_matmuls_in_training(name, count):
     [(128, 128, 3), (24, 72, 3, 2), (64, 256, 1), (24, 144, 1), (256, 512, 1, 2), (256, 256, 3, 1, 8)],
     ids=str,
 )
+@pytest.mark.slow
 def test_dense_convolutions_on_hopper(geometry):
     (launch,) = launched(convolution(*geometry))
     assert_clean_hopper(launch)
@@ -118,6 +120,7 @@ def test_dense_convolutions_on_hopper(geometry):
     ("channels", "taps", "stride", "loads"),
     [(144, 3, 1, r"LDG\.E\.64"), (96, 3, 2, r"LDG\.E\.64"), (120, 5, 2, r"LDG\.E$"), (96, 7, 1, WIDE_LOADS)],
 )
+@pytest.mark.slow
 def test_depthwise_on_hopper(channels, taps, stride, loads):
     forward, _, *gradients = launched(convolution(channels, channels, taps, stride, channels), training=True)
     assert len(gradients) == 2
@@ -162,7 +165,7 @@ def slow(*values):
     ],
 )
 def test_the_named_kernels_are_clean_on_hopper(kernel, call, training, names):
-    with imposing(Winner("triton", kernel)):
+    with imposing(Name("triton", kernel)):
         matmuls = [launch for launch in launched(call, training=training) if launch.count("HGMMA")]
     assert [launch.kernel.name for launch in matmuls] == names
     for launch in matmuls:

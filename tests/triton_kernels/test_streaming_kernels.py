@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 
-from fusedact.policy.cache import Winner, imposing
+from fusedact.policy.cache import Name, imposing
 from fusedact.policy.device import describe
 from tests.support.harness import CUDA, random_epilogue
 
@@ -25,7 +25,7 @@ def kernel(request, compiled):
     gpu = describe(torch.empty(0, device=compiled.device).device)
     if not gpu.has_tma or (request.param == "pingpong" and gpu.capability != 90):
         pytest.skip("this kernel is not for this GPU")
-    with imposing(Winner("triton", request.param)):
+    with imposing(Name("triton", request.param)):
         yield f"matmul_{request.param}"
 
 
@@ -39,7 +39,9 @@ def layer(M, N, K, dtype=torch.bfloat16, **rest):
 
 
 @both
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(12)]
+)
 def test_random_problems_with_ragged_edges(compiled, kernel, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from fusedact.policy.cache import Winner, imposing
+from fusedact.policy.cache import Name, imposing
 from fusedact.triton_kernels.common.tiling import pieces
 from tests.support.harness import strided
 
@@ -37,14 +37,14 @@ def test_random_blocks_with_ragged_edges(triton, op, seed):
     if rng.random() < 0.6:
         arguments["residual"] = strided(rng, (*rows, outer), rng.choice([dtype, torch.float32]))
     arguments["activation"] = rng.choice(["gelu", "relu", "silu", "tanh"])
-    with imposing(Winner("triton", "two_layers")):
+    with imposing(Name("triton", "two_layers")):
         triton.check(op, arguments, frozen=arguments, kernels=["two_layers_kernel"])
 
 
 def test_an_activation_that_is_infinite_past_the_last_hidden_channel(triton):
     arguments = block("mlp", (64,), 16, 24, 16, torch.float16) | {"activation": "reciprocal"}
     arguments["bias1"] += 12
-    with imposing(Winner("triton", "two_layers")):
+    with imposing(Name("triton", "two_layers")):
         triton.check("mlp", arguments, frozen=arguments, kernels=["two_layers_kernel"])
 
 

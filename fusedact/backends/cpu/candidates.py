@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from fusedact.backends import losses, norms, rms_norm
-from fusedact.backends.candidate import VECTOR, Candidate, Forward, Winner
+from fusedact.backends.candidate import VECTOR, Candidate, Forward, Name
 from fusedact.backends.cpu import depthwise, target
 from fusedact.backends.cpu.language import can_lower
 from fusedact.backends.cpu.norms import KERNELS as NORM_KERNELS
@@ -27,7 +27,7 @@ from fusedact.ops.rms_norm import RMSNorm
 
 ONE_PASS = OnePass(VECTOR, "then one vector pass", VectorPass)
 
-_NAME = Winner("library", passes=VECTOR)
+_NAME = Name("library", passes=VECTOR)
 
 
 def can_run(problem: Problem) -> bool:

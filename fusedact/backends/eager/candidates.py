@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from fusedact.backends import losses
-from fusedact.backends.candidate import IN_PLACE, Candidate, Forward, Winner
+from fusedact.backends.candidate import IN_PLACE, Candidate, Forward, Name
 from fusedact.backends.eager import norms, rms_norm
 from fusedact.backends.eager.passes import InPlace
 from fusedact.backends.eager.rows import plan_rows
@@ -16,7 +16,7 @@ from fusedact.ops.loss import Loss
 from fusedact.ops.norm_base import Norm
 from fusedact.ops.rms_norm import RMSNorm
 
-_NAME = Winner("library", passes=IN_PLACE)
+_NAME = Name("library", passes=IN_PLACE)
 
 
 def forwards(problem: Problem) -> Iterator[Candidate[Forward]]:

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from fusedact.backends.candidate import PYTORCH, TRITON, Candidate, Forward, Winner
+from fusedact.backends.candidate import PYTORCH, TRITON, Candidate, Forward, Name
 from fusedact.backends.triton import layers
 from fusedact.backends.vendor import blocks as vendor_blocks
 from fusedact.backends.vendor import layers as vendor_layers
@@ -59,7 +59,7 @@ def forward(block: Block, problem: Problem, gpu: Gpu, planned: Kernel) -> Forwar
 
 def backwards(block: Block, problem: Problem, gpu: Gpu, choice: Choice) -> Iterator[Candidate[Backward]]:
     if all(factor.numel for factor in problem.factors):
-        name = Winner("triton", gradient_kernel=TRITON, passes=TRITON)
+        name = Name("triton", gradient_kernel=TRITON, passes=TRITON)
         yield Candidate(name, partial(_backward, block, problem, gpu, choice))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from fusedact.backends import losses, norms, rms_norm
-from fusedact.backends.candidate import TRITON, Candidate, Forward, Winner
+from fusedact.backends.candidate import TRITON, Candidate, Forward, Name
 from fusedact.backends.triton import blocks, layers, lora
 from fusedact.backends.triton.norms import KERNELS as NORM_KERNELS
 from fusedact.backends.vendor import candidates as vendor
@@ -30,28 +30,28 @@ _RMS = rms_norm.RMSKernels(rms.plan_forward, rms.plan_backward, plan_pointwise)
 def forwards(problem: Problem, route: str, gpu: Gpu) -> Iterator[Candidate[Forward]]:
     """On the Triton route, the first is the tile rules' own pick. The others are planned only if they are asked for."""
     if isinstance(problem.op, Norm):  # no vendor's norm has an epilogue, so both routes do the same
-        yield Candidate(Winner(route, passes=TRITON), partial(norms.forward, NORM_KERNELS, problem.op, problem))
+        yield Candidate(Name(route, passes=TRITON), partial(norms.forward, NORM_KERNELS, problem.op, problem))
     elif isinstance(problem.op, Loss):
-        yield losses.forward(problem.op, problem, Winner(route, passes=TRITON), plan_rows)
+        yield losses.forward(problem.op, problem, Name(route, passes=TRITON), plan_rows)
     elif isinstance(problem.op, RMSNorm):
         if problem.op.width(problem.result.shape) <= rms.WIDEST_ROW:
-            yield Candidate(Winner(route, passes=TRITON), partial(rms_norm.forward, _RMS, problem.op, problem))
+            yield Candidate(Name(route, passes=TRITON), partial(rms_norm.forward, _RMS, problem.op, problem))
     elif route == "library":
         yield from vendor.forwards(problem, layers.ONE_PASS)
     else:
         for choice in _choices(problem, gpu):
-            name = Winner(route, choice.kernel, choice.block, passes=TRITON)
+            name = Name(route, choice.kernel, choice.block, passes=TRITON)
             yield Candidate(name, partial(_forward, problem, gpu, choice))
 
 
-def backwards(problem: Problem, forward: Winner, gpu: Gpu) -> Iterator[Candidate[Backward]]:
+def backwards(problem: Problem, forward: Name, gpu: Gpu) -> Iterator[Candidate[Backward]]:
     op = problem.op
     if isinstance(op, Norm):
-        yield Candidate(Winner(forward.route, passes=TRITON), partial(norms.backward, NORM_KERNELS, op, problem))
+        yield Candidate(Name(forward.route, passes=TRITON), partial(norms.backward, NORM_KERNELS, op, problem))
     if isinstance(op, Loss):
-        yield losses.backward(op, problem, Winner(forward.route, passes=TRITON), plan_rows)
+        yield losses.backward(op, problem, Name(forward.route, passes=TRITON), plan_rows)
     if isinstance(op, RMSNorm):
-        yield Candidate(Winner(forward.route, passes=TRITON), partial(rms_norm.backward, _RMS, op, problem))
+        yield Candidate(Name(forward.route, passes=TRITON), partial(rms_norm.backward, _RMS, op, problem))
     yield from vendor.backwards(problem, layers.ONE_PASS)
     if forward.route == "triton" and isinstance(op, Layer):
         yield from layers.backwards(op, problem)
@@ -68,7 +68,7 @@ def kernel(problem: Problem, gpu: Gpu, choice: Choice = RULES) -> Kernel | None:
     return layers.kernel(problem.op, problem, gpu, choice) if isinstance(problem.op, Layer) else None
 
 
-def settled(problem: Problem, gpu: Gpu, name: Winner) -> Choice:
+def settled(problem: Problem, gpu: Gpu, name: Name) -> Choice:
     """The kernel and the tile that a candidate's name comes to, with what it leaves to the tile rules filled in."""
     choice = Choice(name.kernel, name.block)
     planned = kernel(problem, gpu, choice)

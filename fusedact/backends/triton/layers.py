@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 
 from torch import Tensor
 
-from fusedact.backends.candidate import TRITON, Candidate, Forward, Winner
+from fusedact.backends.candidate import TRITON, Candidate, Forward, Name
 from fusedact.backends.rendered import OnePass
 from fusedact.ir.backward import MAX_LAYOUTS
 from fusedact.ir.layout import Layout
@@ -73,7 +73,7 @@ def backwards(layer: Layer, problem: Problem) -> Iterator[Candidate[Backward]]:
     if isinstance(layer, Convolution) and layer.is_depthwise(problem):
         for name in TRITON, GENERAL_DEPTHWISE:
             plan = partial(_depthwise_backward, layer, problem, general=name == GENERAL_DEPTHWISE)
-            yield Candidate(Winner("triton", gradient_kernel=name, passes=TRITON), plan)
+            yield Candidate(Name("triton", gradient_kernel=name, passes=TRITON), plan)
 
 
 def _window(layer: Convolution, problem: Problem) -> Window:
