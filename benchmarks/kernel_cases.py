@@ -191,6 +191,8 @@ def check(case: KernelCase, device: torch.device) -> Result:
             return Result(SKIPPED, gpu)
         if case.capabilities is not None and (gpu.vendor != "nvidia" or gpu.capability not in case.capabilities):
             return Result(SKIPPED, "this kernel is not for this GPU's architecture")
+        if interpreted and "matmul_pingpong" in case.kernels:
+            return Result(SKIPPED, "Triton's interpreter cannot run Gluon")
         accuracy = against_float64(case.layer, device, case.dtype, case.training)
 
     errors = {name: f"{getattr(accuracy, name):.1e}" for name in ("output", "gradients", "element")}

@@ -42,7 +42,7 @@ def test_a_full_size_case_is_planned_onto_its_kernels(case, monkeypatch):
 @pytest.mark.parametrize("case", kernel_cases.cases(full=False), ids=lambda case: case.name)
 def test_a_small_case_passes_in_the_interpreter(case):
     pytest.importorskip("triton")
-    assert kernel_cases.check(case, CPU).status == "passed"
+    assert kernel_cases.check(case, CPU).status == ("skipped" if "matmul_pingpong" in case.kernels else "passed")
 
 
 def test_a_case_fails_for_one_wrong_element_or_another_kernel():

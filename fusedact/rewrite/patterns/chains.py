@@ -28,7 +28,6 @@ class Chain:
     parts: tuple[Part, ...] = ()
     layers: tuple[LayerNode, ...] = ()
     middle: ActivationPart | None = None  # the activation inside a block or a gated_activation
-    next_layer: Node | None = None  # the convolution whose weight a GroupNorm looks at
     edits: tuple[Node, ...] = ()  # the later nodes that may overwrite an operand which the op borrows
 
     @cached_property
@@ -69,7 +68,7 @@ class Chain:
     def context(self) -> tuple[Node, ...]:
         """The nodes outside the chain on which the match rests. It would be lost if they became opaque calls."""
         overwritten = [target for node in self.nodes if mutates(node) for target in node.args[:1]]
-        found = (*self.halves, *overwritten, self.next_layer)
+        found = (*self.halves, *overwritten)
         return tuple(node for node in found if isinstance(node, Node) and node not in self.nodes)
 
     @property

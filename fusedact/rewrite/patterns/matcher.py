@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import torch
 from torch import nn
 from torch.fx import Graph, Node
 
@@ -20,9 +21,6 @@ from fusedact.rewrite.patterns.loss import loss_at
 from fusedact.rewrite.patterns.misses import Miss, MissKind
 from fusedact.rewrite.patterns.nodes import (
     FUSED_NORMS,
-    between,
-    is_pure,
-    is_weight,
     norm_arguments,
     only_user,
     operation,
@@ -39,6 +37,9 @@ from fusedact.rewrite.patterns.spelling import spellings
 Rules = Sequence[type[Part]]
 
 _LAYERS_ONLY = ("norm", "scale", "output_norm")  # a norm has its own weight and bias, and an adapter folds nothing
+_QUANTISERS = frozenset(
+    ["long", "int", "short", "char", "byte", "bool", "floor", "ceil", "round", "trunc", "bucketize", "floor_divide"]
+)
 _NORM_OPERANDS = {
     "batch_norm": ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps"),
     "group_norm": ("input", "num_groups", "weight", "bias", "eps"),
@@ -69,7 +70,7 @@ def match(
     if mlps:
         found += filter(None, [matcher.mlp(node) for node in graph.nodes if node in matcher.chains])
         found += filter(None, [matcher.lora_down(node) for node in graph.nodes if node in matcher.chains])
-    found += [_with_next_weight(chain) for chain in matcher.chains.values() if chain.is_worth_a_step]
+    found += [chain for chain in matcher.chains.values() if chain.is_worth_a_step]
     if rms_norms:  # like those, these are left to a compiler if there is one
         found += [chain for node in graph.nodes if (chain := matcher.pass_at(node))]
     return sorted(map(_with_edits, found), key=lambda chain: chain.nodes[0]), matcher.misses | dict(
@@ -87,15 +88,14 @@ def _head_at(node: Node) -> Chain | None:
     return Chain(name, (node,), {operand: given[operand] for operand in _NORM_OPERANDS[name]})
 
 
-def _with_next_weight(chain: Chain) -> Chain:
-    """Hand a GroupNorm the weight of a convolution that alone reads its result. See `GroupNormStep` for why."""
-    user = only_user(chain.output) if chain.op == "group_norm" else None
-    layer = user and LayerNode.at(user)
-    if not (layer and layer.geometry and is_weight(layer.weight)):
-        return chain
-    if not all(map(is_pure, between(chain.output, layer.node))):  # the weight will be fetched earlier
-        return chain
-    return replace(chain, operands={**chain.operands, "next_weight": layer.weight}, next_layer=layer.node)
+def _is_quantised(node: Node) -> bool:
+    """Whether a reader turns it into integers or truth values, where a last bit counts, as in T5's position buckets."""
+
+    def quantises(user: Node) -> bool:
+        dtypes = [each for each in (*user.args, *user.kwargs.values()) if isinstance(each, torch.dtype)]
+        return operation(user) in _QUANTISERS or not all(dtype.is_floating_point for dtype in dtypes)
+
+    return any(map(quantises, users(node)))
 
 
 def _with_edits(chain: Chain) -> Chain:
@@ -170,7 +170,10 @@ class _Matcher:
 
     def pass_at(self, z: Node) -> Chain | None:
         """An expression that no chain has taken, and that is long enough to repay a pass of its own."""
-        for found in expressions(z):
+        candidates = list(expressions(z))
+        if any(_is_quantised(found.nodes[-1]) for found in candidates):
+            return None
+        for found in candidates:
             if len(found.nodes) >= FEWEST_OPS_IN_A_PASS and may_be_large(z):
                 spelled = next((each.activation for each in spellings(z) if each.nodes == found.nodes), None)
                 part = ExpressionPart(found, spelled)

@@ -27,7 +27,7 @@ from fusedact.rewrite.patterns.lora_step import LORA_OPS, LoraStep
 from fusedact.rewrite.patterns.loss import LossStep
 from fusedact.rewrite.patterns.norm import fold
 from fusedact.rewrite.patterns.outline import Outline
-from fusedact.rewrite.patterns.parts import Draft, Operands, Part, is_dense
+from fusedact.rewrite.patterns.parts import Draft, Operands, Part
 from fusedact.rewrite.patterns.rms_norm import RMSNormStep
 from fusedact.rewrite.patterns.rules import ExpressionPart, FoldedNormPart
 from fusedact.rewrite.patterns.step import Attempt, Step, StepValues, compute_dtype, observer
@@ -218,7 +218,7 @@ class BatchNormStep(NormStep):
 
 
 class GroupNormStep(NormStep):
-    """Off the CPU, PyTorch's GroupNorm has a contiguous result, and under autocast a float32 one."""
+    """Off the CPU and under autocast, PyTorch's GroupNorm has a float32 result."""
 
     def draft(self, operands: Operands) -> Draft | None:
         input = operands["input"]
@@ -230,10 +230,7 @@ class GroupNormStep(NormStep):
         return Draft(operands, dtype, dtype, dtype, input.dim(), channels_first=True)
 
     def call(self, operands: Operands) -> Tensor:
-        input, weight = operands.pop("input"), operands.pop("next_weight", None)
-        # The fused op keeps channels_last. The model could tell, unless a convolution would restore that format anyway.
-        restored = is_dense(weight) and weight.dim() > 3 and weight.stride(1) == 1 and not weight.is_contiguous()
-        return functional.group_norm(input if input.is_cpu or restored else input.contiguous(), **operands)
+        return functional.group_norm(**operands)
 
 
 class InstanceNormStep(NormStep):
@@ -284,8 +281,6 @@ def substitute(chain: Chain, step: Step) -> None:
             outlines[known.output].meta.update(scope=known.output.meta.get("scope", ()), metadata=True)
         reader.replace_input_with(node, outlines[known.output])
     output = chain.output
-    if isinstance(weight := chain.operands.get("next_weight"), Node) and weight > output:
-        output.prepend(weight)
     output.args, output.kwargs = tuple(step.arguments(chain)), {}
     output.op, output.target = "call_function", step
     for node in reversed(chain.nodes[:-1]):

@@ -36,6 +36,8 @@ def gelu(x):
         (lambda self, x: gelu(x), ["apply_activation[gelu]"]),
         (lambda self, x: gelu(self.fc(x)) * self.gain, ["linear + gelu + output_scale"]),
         (lambda self, x: x * x.sigmoid(), []),
+        (lambda self, x: x * ((x.abs() + 1).log() / 0.3 * 8).to(torch.long), []),  # a last bit would move a bucket
+        (lambda self, x: x * ((x.abs() + 1).log() / 0.3 * 8).long(), []),
         (lambda self, x: (x * 2 + 1) * self.gain, []),
         (lambda self, x: (x.mean(1) * 2 + 1).rsqrt().nan_to_num(), []),
         (lambda self, x: (x * 7).round() * x.sum(), []),

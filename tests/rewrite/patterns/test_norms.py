@@ -143,27 +143,15 @@ def test_eval_mode_batch_norm_after_any_convolution(name, freeze):
     assert calls == [name.lower().replace("transpose", "_transpose")]
 
 
-@pytest.mark.parametrize(
-    ("follower", "memory_format", "keeps_channels_last"),
-    [
-        (nn.Identity, torch.channels_last, False),
-        (lambda: nn.Conv2d(4, 4, 3), torch.contiguous_format, False),
-        (lambda: nn.Conv2d(4, 4, 3), torch.channels_last, True),
-    ],
-)
 @torch.no_grad()
 @pytest.mark.slow
-def test_group_norm_on_a_gpu_keeps_channels_last_only_where_nothing_shows_it(
-    follower, memory_format, keeps_channels_last
-):
+def test_group_norm_on_a_gpu_has_the_format_of_this_pytorchs():
     pytest.importorskip("triton")
-    model = nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU(), nn.Dropout(0.0), follower())
-    fused, plain = twins(model.to("meta", memory_format=memory_format))
+    fused, plain = twins(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()).to("meta"))
     x = images(torch.channels_last).to("meta")
     with fusedact.testing.compiled_for("sm_90"), fusedact.record() as calls:
         assert fused(x).stride() == plain(x).stride()
     assert ops_of(calls) == ["group_norm"]
-    assert (calls[0].problem.result.strides == x.stride()) == keeps_channels_last
 
 
 @pytest.mark.parametrize("axes", [1, 2, 3])
