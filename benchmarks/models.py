@@ -156,19 +156,19 @@ def _results(case: ModelCase, model: nn.Module, x: Tensor) -> list[Tensor]:
 
 
 def _allowed_errors(case: ModelCase, model: nn.Module, x: Tensor, dtype: torch.dtype) -> list[float]:
-    """A deep random network amplifies every rounding, so eager's own error against float32 is the yardstick.
+    """A deep random network amplifies every rounding, so eager's own error against a wider dtype is the yardstick.
 
     That is measured without dropout, whose masks depend on the dtype on a GPU.
     """
-    least = TOLERANCE[torch.float32]
-    if dtype == torch.float32:
+    least, wide = TOLERANCE[torch.float32], torch.float64 if dtype == torch.float32 else torch.float32
+    if dtype == torch.float32 and (case.vocabulary or not case.training):  # only a deep CNN's gradient needs more
         return [least, least]
     certain, x = copy.deepcopy(model), x[:1] if case.vocabulary else x  # all of a batch's logits may not fit in float32
     for module in _dropouts(certain):
         module.p = 0.0
     rounded = _step(case, certain, x)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = _step(case, certain.float(), x.float() if x.is_floating_point() else x)
+        exact = _step(case, certain.to(wide), x.to(wide) if x.is_floating_point() else x)
     return [max(least, 3 * error) for error in _errors(rounded, exact)]
 
 

@@ -51,8 +51,10 @@ def frozen(case: Case, tensors: Tensors, training: bool) -> Forward:
 
 
 def addmm_activation(case: Case, tensors: Tensors, training: bool) -> Forward:
+    if training or case.op != "linear" or "bias" not in tensors:
+        return None
     gelu = "gelu_tanh" if tensors["input"].is_cuda else "gelu"  # it computes a different GELU on each device
-    if training or case.op != "linear" or "bias" not in tensors or case.activation not in ("relu", gelu):
+    if case.activation not in ("relu", gelu):
         return None
     arguments = tensors["bias"], tensors["input"], tensors["weight"].T
     return partial(torch._addmm_activation, *arguments, use_gelu=case.activation == gelu)

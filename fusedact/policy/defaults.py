@@ -14,6 +14,7 @@ from fusedact.backends.vendor import mkl, onednn
 from fusedact.backends.vendor.kernels import AS_MATMUL, CUBLASLT, CUDNN, ONEDNN, ONEDNN_FUSED
 from fusedact.ops.base import Problem, Work
 from fusedact.ops.rms_norm import RMSNorm
+from fusedact.policy import vector_rules
 from fusedact.policy.gpu_rules import H200, HOPPER_RULES
 from fusedact.policy.rule import EPYC_AVX2, EPYC_AVX512, XEON, Evidence, KernelRule, Processor, RouteRule
 
@@ -274,4 +275,7 @@ ROUTE_RULES = (
     ),
 )
 
-EVIDENCE = [rule.evidence for rule in KERNEL_RULES] + [rule.evidence for rule in (*ROUTE_RULES, *HOPPER_RULES)]
+EVIDENCE = [
+    *(rule.evidence for rule in (*KERNEL_RULES, *vector_rules.KERNEL_RULES)),
+    *(rule.evidence for rule in (*ROUTE_RULES, *vector_rules.ROUTE_RULES, *HOPPER_RULES)),
+]
