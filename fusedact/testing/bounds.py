@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 
@@ -62,7 +63,7 @@ def bounds_checks() -> Patches:
                     strays = strays[~region.holds(strays)]
             if strays.size:
                 raise IndexError(f"{kind} out of bounds: {strays.size} lanes of program {builder.grid_idx}")
-            mask = interpreter.TensorHandle(live.copy(), args[mask_at].dtype)  # Triton 3.9 takes only numpy's bool
+            mask = interpreter.TensorHandle(live.copy(), tl.int1)  # Triton 3.9 takes only numpy's bool
             return access(builder, *args[:mask_at], mask, *args[mask_at + 1 :], **kwargs)
 
         return check_first
