@@ -5,7 +5,9 @@ These are Triton's private interfaces, as of 3.6 to 3.9. Each function yields (o
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +30,8 @@ _interpreted_twin = functools.cache(interpreter.InterpretedFunction)
 
 def switches() -> Patches:
     patch_language = interpreter._patch_lang
+    with contextlib.suppress(ImportError):  # or Triton imports Gluon during a launch, and it keeps the patched names
+        importlib.import_module("triton.experimental.gluon")
 
     def launch(kernel: Any, *args: Any, **kwargs: Any) -> object:
         if kernel.is_gluon():
