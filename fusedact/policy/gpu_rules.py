@@ -169,9 +169,10 @@ def _share_of_eagers_time(problem: Problem, work: Work, gpu: Gpu, library: Forwa
 
     def seconds(tail_passes: int, output_passes: int, launch: float, python: float) -> float:
         # A pass reads and writes its tensor, and in backward it reads two and writes one.
-        moved = (tail_passes * work.tail_bytes + output_passes * nbytes(problem.result)) * (
-            5 if problem.training else 2
-        )
+        sweeps = 5 if problem.training else 2
+        moved = sweeps * (tail_passes * work.tail_bytes + output_passes * nbytes(problem.result))
+        if work.kind == "norm":  # its statistics read the input, and backward's sums read two tensors
+            moved += work.tail_bytes * directions
         card = max(work.flops / peak.flops, work.bytes / peak.bytes) * directions * bool(products) + moved / peak.bytes
         passes = (tail_passes + output_passes) * (2 if problem.training else 1)
         return max(card, _PRODUCT_LAUNCH * products * directions + launch * passes + python)
