@@ -123,7 +123,7 @@ ones = torch.ones
         (lambda: fusedact.linear(ones(2, 3), ones(4, 3), activation="prelu"), ValueError, "needs prelu_weight"),
         (lambda: fusedact.linear(ones(2, 3), ones(4, 3), prelu_weight=ones(1)), ValueError, "not 'prelu'"),
         (lambda: fusedact.linear(ones(2, 3), ones(4, 3), activation=torch.nn.ReLU), TypeError, "activation must be"),
-        (lambda: fusedact.linear(ones(2, 3), ones(4, 3), activation=torch.nn.Softmax()), TypeError, "got Softmax"),
+        (lambda: fusedact.linear(ones(2, 3), ones(4, 3), activation=3), TypeError, "got int"),
     ],
 )
 def test_bad_input_is_refused_before_any_launch(world, call, error, message):
