@@ -126,7 +126,8 @@ def plan_pointwise(inputs: Sequence[Layout], epilogue: EpilogueGraph, terms: int
 
     axes = {summed_axis(each.target, output, (row_dims, col_dims)) for each in epilogue.sums}
     vectors = sum(_varies_by_column_only(layout, row_dims, col_dims) for layout in epilogue.loaded)
-    block_m, block_n, steps = pointwise_tile(M, N, axes, terms, samples, vectors, is_long(epilogue))
+    transposes = any(_is_transposed(layout, row_dims, col_dims) for layout in [*inputs, *epilogue.loaded])
+    block_m, block_n, steps = pointwise_tile(M, N, axes, terms, samples, vectors, is_long(epilogue), transposes)
     blocks = cdiv(M, block_m * (steps or 1)), cdiv(N, block_n)
     binding = Binding(epilogue, row_dims, col_dims, blocks, sample_dims)
     tensors = inputs, binding.outputs, epilogue.loaded, [plan.partials for plan in binding.sums]
@@ -147,6 +148,11 @@ def plan_pointwise(inputs: Sequence[Layout], epilogue: EpilogueGraph, terms: int
         num_warps=4,
     )
     return binding.bind("pointwise kernel", launch)
+
+
+def _is_transposed(layout: Layout, row_dims: Sequence[int], col_dims: Sequence[int]) -> bool:
+    rows, cols = ([stride for _, stride in layout.axes(dims)] for dims in (row_dims, col_dims))
+    return rows[:1] == [1] and max(cols, default=0) > 1
 
 
 def _varies_by_column_only(layout: Layout, row_dims: Sequence[int], col_dims: Sequence[int]) -> bool:

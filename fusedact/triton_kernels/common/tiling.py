@@ -84,13 +84,21 @@ WIDE_SUMMING_PROGRAMS = 512  # and four where they take up to 128 registers, as 
 
 
 def pointwise_tile(
-    M: int, N: int, summed: set[int | None], terms: int = 1, samples: int = 1, vectors: int = 0, is_long: bool = False
+    M: int,
+    N: int,
+    summed: set[int | None],
+    terms: int = 1,
+    samples: int = 1,
+    vectors: int = 0,
+    is_long: bool = False,
+    transposes: bool = False,
 ) -> tuple[int, int, int | None]:
     """Rows and columns for four warps, and each program's tiles if it has several. `summed` has each sum's axis.
 
     Summing across threads costs more than the rest of a tile's work, so a sum down the rows does it once, at the end.
     Each of the `samples` has M rows. `vectors` counts the operands that have a value for each column. An
-    epilogue that `is_long` keeps so many values for each element that a thread has registers for only eight.
+    epilogue that `is_long` keeps so many values for each element that a thread has registers for only eight. A pass
+    `transposes` if an input is contiguous down the rows, so that a flat tile would use little of each line it loads.
     """
     # Several such operands outweigh the tensor in a flat tile, and past 64 columns they go through shared memory.
     if summed == {0}:
@@ -105,7 +113,7 @@ def pointwise_tile(
     elements = 4096 if summed else 512 if terms > 1 else 2048
     if is_long:
         elements = min(elements, 1024)
-    block_n = _snug(N, 64 if 0 in summed and M >= 64 else elements, 64)
+    block_n = _snug(N, 64 if (0 in summed or transposes) and M >= 64 else elements, 64)
     return power_of_two(M, 1, elements // block_n), block_n, None
 
 
