@@ -87,11 +87,17 @@ def store(winners: Mapping[Problem, Name]) -> None:
     STATE.epoch += 1
 
 
-def device_name(device: torch.device) -> str:
+def processor_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
+    return torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+
+
+def device_name(device: torch.device) -> str:
+    """The processor, and on a CPU the settings that decide its speed."""
+    if device.type == "cuda":
+        return processor_name(device)
+    return f"{processor_name(device)} ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"
 
 
 def machine_key(device: torch.device) -> str:

@@ -18,7 +18,7 @@ from fusedact.activations import Activation
 from fusedact.activations.definition import Definition
 from fusedact.errors import KernelFailure
 from fusedact.policy import verdicts
-from fusedact.policy.cache import device_name
+from fusedact.policy.cache import processor_name
 from fusedact.policy.device import warn_once
 from fusedact.policy.trials import Trial
 from fusedact.policy.verdicts import Key, Verdict
@@ -85,7 +85,7 @@ def _check(failure: UncheckedKernel, op: str, activation: Activation, trials: It
     if verdict is None:
         return Postponed(f"{subject} cannot be checked while a CUDA graph is captured: run one step before that")
     if verdict.fault is not None:
-        return Mismatch(f"{subject} does not match PyTorch on {device_name(device)}: {verdict.fault}")
+        return Mismatch(f"{subject} does not match PyTorch on {processor_name(device)}: {verdict.fault}")
     trust.grant([failure.code], device)
     return None
 
@@ -123,7 +123,7 @@ def _verdict(
     """
 
     def key(code: str) -> Key:
-        return code, device_name(kernel.device), __version__, _fingerprint(activation.definition)
+        return code, processor_name(kernel.device), __version__, _fingerprint(activation.definition)
 
     in_this_company = (*key(kernel.code), op, activation.name)
     verdict = verdicts.lookup(key(kernel.code)) or verdicts.lookup(in_this_company)

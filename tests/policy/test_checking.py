@@ -450,13 +450,15 @@ def test_interpreted_and_meta_kernels_are_not_checked(checks):
 
 
 @pytest.mark.slow
-def test_a_second_process_checks_nothing_again(checks):
+def test_a_second_process_checks_nothing_again_even_on_other_threads(checks):
     with process():
         assert_right()
-    script = """if True:
+    script = f"""if True:
+        import torch
         from fusedact.policy import trials
         from tests.policy.test_checking import assert_right, process
         del trials.faults
+        torch.set_num_threads({torch.get_num_threads() + 1})
         with process(route="triton"):
             assert_right()
     """
