@@ -159,18 +159,30 @@ class Layer(Op):
         return EpilogueBackward(problem.epilogue, wanted)
 
     def backward(
-        self, problem: Problem, of_epilogue: Backward | None = None, of_factors: FactorGradients | None = None
+        self,
+        problem: Problem,
+        of_epilogue: Backward | None = None,
+        of_factors: FactorGradients | None = None,
+        *,
+        frees_early: bool = False,
     ) -> Backward:
-        """The epilogue's backward and then the factors' gradients, for each of which a back end may have kernels."""
+        """The epilogue's backward and then the factors' gradients, for each of which a back end may have kernels.
+
+        `frees_early` drops what the epilogue saved between the two. No kernel of ours may follow then, since a call
+        starts again if one fails.
+        """
         of_epilogue = of_epilogue or self.epilogue_backward(problem).in_pytorch
         of_factors = of_factors or self.factor_gradients(problem)
         input, weight, *_ = self.operands
         source, wanted = self.epilogue.source, problem.wanted
         per_channel = [name for name, layout in problem.operands.items() if self.aligned(layout) != layout]
         flattened = {name: wanted[name] for name in per_channel if name in wanted}
+        freed = [name for name in self.saved(problem) if name in problem.written] if frees_early else []
 
         def run(saved: Named, grads: Named) -> Named:
             gradients = of_epilogue(self.all_aligned(saved) if per_channel else saved, grads)
+            for name in freed:
+                del saved[name]
             if source in gradients:
                 factors = saved.get(input) if weight in wanted else None, saved.get(weight) if input in wanted else None
                 d_input, d_weight = of_factors(gradients.pop(source), *factors)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedact
+from fusedact.policy.timing import peak_memory
 from tests.rewrite.compare import torchscript
 from tests.support import harness
 
@@ -112,6 +113,17 @@ def test_nothing_is_overwritten(world, name):
         ours(*tensors)
     torch.testing.assert_close([tensor.grad for tensor in tensors], [2 * grad for grad in once], rtol=0, atol=0)
     torch.testing.assert_close([y, dy, *tensors], [*kept, *before], rtol=0, atol=0)
+
+
+def test_a_layer_frees_its_pre_activation_before_the_factors_gradients():
+    x, weight = torch.randn(512, 512, requires_grad=True), torch.randn(512, 512, requires_grad=True)
+    dy = torch.randn(512, 512)
+
+    def peak(function):
+        return peak_memory(lambda: torch.autograd.grad(function(), [x, weight], dy), x.device)
+
+    with fusedact.options(route="library"), torch.backends.mkldnn.flags(enabled=False):
+        assert peak(lambda: fusedact.linear(x, weight, activation="gelu")) <= peak(lambda: F.gelu(x @ weight.T)) + 64
 
 
 @every_op
