@@ -80,13 +80,13 @@ def safe_from_edits(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
         return operands
     decider = op, "edits"
     if not journal.is_recomputation:
-        borrowed = {name: each for name, each in op.named(operands).items() if name in op.borrowed}
-        journal.write(decider, {name: compat.watch_for_edits(each) for name, each in borrowed.items() if _counts(each)})
+        borrowed = [(name, each) for name, each in zip(op.operands, operands) if name in op.borrowed]
+        journal.write(decider, {name: compat.watch_for_edits(each) for name, each in borrowed if counts_edits(each)})
         return operands
     edited = [name for name, was_edited in (journal.read(decider) or {}).items() if was_edited()]
     return [each.clone() if name in edited else each for name, each in zip(op.operands, operands)]
 
 
-def _counts(operand: object) -> bool:
+def counts_edits(operand: object) -> bool:
     """Whether it counts its edits, and is no Parameter. A recomputation cannot get the old values of one back."""
     return type(operand) is Tensor and compat.is_plain(operand) and not operand.is_inference()

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedact import compat
+from fusedact.autograd.saving import Context, is_compiled_autograd, restore, save
 from fusedact.ir.backward import Named
 from fusedact.ops.base import Argument, Op, Problem
 from fusedact.ops.block import Block
 from fusedact.ops.pointwise import GATED_ACTIVATION
 from fusedact.policy.plan import Plan
 
-Context = Any  # autograd's `ctx`, which takes any attribute
 Gradients = Sequence[Tensor | None]
 
 
@@ -31,21 +31,21 @@ class FusedFunction(torch.autograd.Function):
     def forward(ctx: Context, plan: Plan, *arguments: Argument) -> tuple[Tensor, ...]:
         outputs = plan.forward(*arguments[: len(plan.arguments)])
         ctx.plan = plan
-        save(ctx, plan.pick_saved((*arguments, *outputs)), outputs[0])
+        save(ctx, plan.problem.op, plan.saved, plan.pick_saved((*arguments, *outputs)), outputs[0])
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         # Compiled autograd would trace the planning and the launches, which Dynamo cannot follow.
-        run = torch.compiler.disable(_backward) if _is_compiled_autograd(ctx) else _backward
+        run = torch.compiler.disable(_backward) if is_compiled_autograd(ctx) else _backward
         return run(ctx, grads)
 
 
 def _backward(ctx: Context, grads: Gradients) -> tuple[Tensor | None, ...]:
     plan: Plan = ctx.plan
-    saved, of_results = restore(ctx, plan.saved), first_order(plan.problem, grads)
+    saved, of_results = restore(ctx), first_order(plan.problem, grads)
     if of_results and all(map(compat.is_plain, of_results.values())) and not compat.dispatch_mode_count():
-        if plan.spent and (compat.keeps_graph() or _is_compiled_autograd(ctx)):
+        if plan.spent and (compat.keeps_graph() or is_compiled_autograd(ctx)):
             saved |= {name: saved[name].clone() for name in plan.spent}
         gradients = plan.backward(saved, of_results)
     else:
@@ -64,11 +64,6 @@ def unshare(gradients: Named, grads: Gradients) -> None:
     for name, gradient in gradients.items():
         if compat.has_storage(gradient) and owners.setdefault(gradient.untyped_storage(), gradient) is not gradient:
             gradients[name] = gradient.clone()
-
-
-def _is_compiled_autograd(ctx: Context) -> bool:
-    """It passes a stand-in for the context."""
-    return not isinstance(ctx, torch.autograd.function.BackwardCFunction)
 
 
 class FusedLayerFunction(FusedFunction):
@@ -139,33 +134,3 @@ def differentiable_gradients(problem: Problem, saved: Named, grads: Gradients) -
         if name not in named:
             named[name] = problem.written[name].empty(problem.device).zero_()
     return problem.op.backward(problem)(saved, named)
-
-
-# If a checkpoint's recomputation is fused where its forward was not, it pairs the saved tensors of different graphs.
-# With square shapes its own check would not notice, and the gradients would be wrong. So a tensor of a shape that plain
-# PyTorch ops do not save goes first. An op that saves nothing must not make a checkpoint run it again, and has none.
-_MARKER_SHAPE = (1,) * 7
-
-
-def save(ctx: Context, tensors: Sequence[Tensor], result: Tensor) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(
-        _marker(result.dtype, result.device) if tensors and type(result) is Tensor else None, *tensors
-    )
-
-
-def restore(ctx: Context, names: Sequence[str]) -> Named:
-    """The saved tensors, in a dictionary that is their last owner unless the graph is retained."""
-    marker, *saved = ctx.saved_tensors
-    if not _is_compiled_autograd(ctx):
-        compat.clear_saved_tensors(ctx)
-    if marker is not None and marker.shape != _MARKER_SHAPE:
-        raise RuntimeError("A checkpointed fusedact call was recomputed on another route than its forward took")
-    return dict(zip(names, saved))
-
-
-@cache
-def _marker(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Like the other saved tensors, so that hooks which compress them can take it too."""
-    with torch.inference_mode(False), compat.modes_disabled():
-        return torch.ones(_MARKER_SHAPE, dtype=dtype, device=device)

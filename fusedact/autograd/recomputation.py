@@ -14,7 +14,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fusedact.autograd.function import Context, FusedFunction, save
+from fusedact.autograd.function import FusedFunction
+from fusedact.autograd.saving import Context, save
 from fusedact.backends.candidate import Halves
 from fusedact.ir import RESULT
 from fusedact.ir.backward import Named
@@ -33,7 +34,7 @@ class _Save(torch.autograd.Function):
         shape, dtype = problem.result.shape, problem.result.dtype
         placeholder = torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=problem.device)
         outputs = [placeholder if name == RESULT else computed[name] for name in problem.output_names]
-        save(ctx, plan.pick_saved((*arguments, *outputs)), placeholder)
+        save(ctx, problem.op, plan.saved, plan.pick_saved((*arguments, *outputs)), placeholder)
         return tuple(outputs)
 
     @staticmethod

@@ -20,7 +20,8 @@ from torch.utils.flop_counter import register_flop_formula
 from fusedact import compat
 from fusedact.activations import Activation, bind
 from fusedact.activations.expression import TENSORS
-from fusedact.autograd.function import Context, Gradients, differentiable_gradients, first_order, restore, save, unshare
+from fusedact.autograd.function import Gradients, differentiable_gradients, first_order, unshare
+from fusedact.autograd.saving import Context, restore, save
 from fusedact.backends.candidate import Halves
 from fusedact.backends.vendor import cudnn
 from fusedact.ir import Operand
@@ -170,12 +171,12 @@ def _register(family: Family) -> None:
 
     def setup_context(ctx: Context, inputs: Sequence[Argument], output: list[Tensor]) -> None:
         operands, ctx.settings, problem = parse(inputs)
-        ctx.problem, ctx.saved_names = problem, problem.op.saved(problem)
-        pick_saved = picker([*problem.op.operands, *problem.output_names], ctx.saved_names)
-        save(ctx, pick_saved((*operands, *output)), output[0])
+        ctx.problem, names = problem, problem.op.saved(problem)
+        pick_saved = picker([*problem.op.operands, *problem.output_names], names)
+        save(ctx, problem.op, names, pick_saved((*operands, *output)), output[0])
 
     def backward(ctx: Context, grads: Gradients) -> tuple[Tensor | list[Tensor] | None, ...]:
-        problem, saved, of_results = ctx.problem, restore(ctx, ctx.saved_names), first_order(ctx.problem, grads)
+        problem, saved, of_results = ctx.problem, restore(ctx), first_order(ctx.problem, grads)
         if of_results and all(map(compat.has_storage, of_results.values())):  # vmap has no rule for our backward op
             tensors = [*of_results.values()], [*saved.values()]
             found = torch.ops.fusedact.backward(name, *tensors, _flatten(problem.layouts), *ctx.settings)

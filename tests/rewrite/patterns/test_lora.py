@@ -270,6 +270,26 @@ def test_a_16_bit_model_may_overwrite_the_input(forward, reentrant, autocast):
     assert max(difference(*pair).relative_norm for pair in zip(*gradients)) < 2**-4
 
 
+@pytest.mark.parametrize("pack", [torch.Tensor.detach, torch.Tensor.clone], ids=["keeps", "copies"])
+@on_routes("library")
+def test_saved_tensor_hooks_do_not_hide_an_overwritten_input(pack):
+    fused, plain = twins(with_lora(net(overwrites_out_of_sight, layer=nn.Linear(8, 8)).bfloat16(), ["layer"]))
+    x = torch.randn(64, 8).bfloat16()
+
+    def gradients(model):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed):
+            y = model(x)
+        return torch.autograd.grad(y.sum(), [each for each in model.parameters() if each.requires_grad])
+
+    if pack is torch.Tensor.detach:
+        with pytest.raises(RuntimeError, match="input of a fusedact call has been modified by an inplace operation"):
+            gradients(fused)
+    else:
+        with fusedact.record() as calls:
+            assert max(difference(*pair).relative_norm for pair in zip(gradients(fused), gradients(plain))) < 2**-4
+        assert ops_of(calls) == ["lora_linear"]
+
+
 def test_an_input_from_inference_mode():
     fused, plain = twins(with_lora(nn.Sequential(nn.Linear(8, 8)).bfloat16(), ["0"]))
     with torch.inference_mode():
