@@ -12,7 +12,8 @@ import fusedact
 from fusedact.activations import TABLE
 from tests.support.harness import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples(page):
@@ -20,15 +21,15 @@ def examples(page):
 
 
 def runnable():
-    for page in filter(examples, PAGES):
-        is_slow = re.search(r"torch\.compile\(|from_pretrained\(", "".join(examples(page)))
+    for page in [page for page in PAGES if examples(page) and page != README]:
+        is_slow = re.search(r"torch\.compile\(|import peft", "".join(examples(page)))
         yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] if is_slow else [])
 
 
 @pytest.mark.parametrize("page", list(runnable()))
 def test_examples(page, tmp_path, monkeypatch):
     code = "\n".join(examples(page))
-    for package in {"triton", "torchvision", "transformers", "onnx"} & set(re.findall(r"\w+", code)):
+    for package in {"triton", "torchvision", "transformers", "peft", "onnx"} & set(re.findall(r"\w+", code)):
         pytest.importorskip(package)
     script, names = tmp_path / "example.py", set(TABLE)
     script.write_text(code)  # Triton reads a kernel's source from its file
@@ -42,11 +43,14 @@ def test_examples(page, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_readme_shows_what_its_example_prints(capsys):
-    pytest.importorskip("transformers")
-    readme = ROOT / "README.md"
-    exec(examples(readme)[0], {})
-    (shown,) = re.findall(r"^```\n(Fused.*?)^\.\.\.", readme.read_text(), re.DOTALL | re.MULTILINE)
-    assert capsys.readouterr().out.startswith(shown)
+    def labels(table):
+        return re.findall(r"^ +([a-z]+(?: [a-z]+)?)  ", table, re.MULTILINE)
+
+    pytest.importorskip("peft")
+    (example,) = examples(README)
+    exec(example, {})
+    (shown,) = re.findall(r"prints:\n\n```\n(.*?)^```", README.read_text(), re.DOTALL | re.MULTILINE)
+    assert labels(capsys.readouterr().out) == labels(shown) != []
 
 
 def public_objects():
