@@ -115,14 +115,15 @@ def test_nothing_is_overwritten(world, name):
     torch.testing.assert_close([y, dy, *tensors], [*kept, *before], rtol=0, atol=0)
 
 
-def test_a_layer_frees_its_pre_activation_before_the_factors_gradients():
+def test_a_layer_frees_its_pre_activation_before_the_factors_gradients(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # it would copy a transposed factor
     x, weight = torch.randn(512, 512, requires_grad=True), torch.randn(512, 512, requires_grad=True)
     dy = torch.randn(512, 512)
 
     def peak(function):
         return peak_memory(lambda: torch.autograd.grad(function(), [x, weight], dy), x.device)
 
-    with fusedact.options(route="library"), torch.backends.mkldnn.flags(enabled=False):
+    with fusedact.options(route="library"):
         assert peak(lambda: fusedact.linear(x, weight, activation="gelu")) <= peak(lambda: F.gelu(x @ weight.T)) + 64
 
 

@@ -210,9 +210,10 @@ def _variant(call: MethodCall, trace: Trace, freeze: bool) -> Variant:
 
     # Call the children that no chain crosses: they have variants of their own, and then need no guards here.
     # A child such as an RMSNorm, which is one chain and has no children, costs fewer guards than its own variant would.
-    homes = {path for chain in chains for path in _home(chain)[:1]}
+    # A frozen layer keeps its own, which holds its snapshot and refuses to train.
+    homes = {path for chain in chains if not (freeze and chain.layers) for path in _home(chain)[:1]}
     leaves = {path for path in homes if not list(trace.inlined[path].value.children())}
-    if called := trace.inlined.keys() - _needed(chains, idle if freeze else idle | leaves):
+    if called := trace.inlined.keys() - _needed(chains, idle | leaves):
         with contextlib.suppress(Untraceable):  # the method may need to know more than a call tells it
             narrow = replace(call, closed=called).trace()
             if _needed(chains, set()) <= narrow.inlined.keys():
