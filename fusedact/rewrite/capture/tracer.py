@@ -70,8 +70,12 @@ class Trace:
 def is_layer(module: nn.Module) -> bool:
     """Whether the module looks like a linear layer or a convolution. This words reports and picks gates, no more."""
     # A LoRA or parametrized layer's weight is a property, which is not evaluated: it may have side effects.
-    weights = module.parameters(recurse=False)
-    return hasattr(type(module), "weight") or any(is_lazy(weight) or weight.dim() > 1 for weight in weights)
+    return hasattr(type(module), "weight") or any(map(_may_be_a_matrix, module.parameters(recurse=False)))
+
+
+def _may_be_a_matrix(weight: nn.Parameter) -> bool:
+    """DeepSpeed's ZeRO-3 empties a weight between its uses, and keeps its shape in `ds_shape`."""
+    return is_lazy(weight) or len(getattr(weight, "ds_shape", weight.shape)) > 1
 
 
 def has_own_forward(module: nn.Module) -> bool:

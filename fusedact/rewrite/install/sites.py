@@ -169,7 +169,8 @@ class Site:
         failure = variant.failure
         if failure and failure.cause is not Cause.ERROR and self.expected and switch in self.switches:
             self.settings.warn_once(f"{self._title(call.module)}.{switch.name} is no longer fused: {failure}")
-        for layer in sorted(self.expected & variant.blocked.keys()):
+        on_their_own = {path for path, child in call.module.named_modules() if SITE in vars(child)}  # as adapters are
+        for layer in sorted((self.expected & variant.blocked.keys()) - on_their_own):
             self.settings.warn_once(f"{join(self.name, layer)} is no longer fused: {variant.blocked[layer]}")
 
     def _trace(self, call: MethodCall, known: int) -> Variant:

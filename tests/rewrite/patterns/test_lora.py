@@ -218,6 +218,28 @@ def test_a_quantised_weight_sees_the_models_own_call():
     assert assert_same(fused, plain, torch.randn(5, 8), tolerance=EXACT) == ["lora_update"]
 
 
+class AdaptedQuantised(nn.Module):
+    """A parent cannot trace it after another of its kind, whose result has no known dtype."""
+
+    weight = property(lambda self: self.fc.weight)
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.fc, self.a, self.b = Quantised(), nn.Parameter(torch.randn(2, 8) / 4), nn.Parameter(torch.randn(8, 2) / 4)
+
+    def forward(self, x):
+        return self.fc(x) + (x if x.dtype == self.a.dtype else x.to(self.a.dtype)) @ self.a.T @ self.b.T
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_layer_that_is_fused_on_its_own_is_not_reported_lost():
+    fused, plain = twins(Gated(8, 8))
+    for model in fused, plain:
+        model.gate, model.up, model.down = AdaptedQuantised(), AdaptedQuantised(), AdaptedQuantised()
+    assert assert_same(fused, plain, torch.randn(5, 8), tolerance=EXACT).count("lora_update") == 3
+
+
 @pytest.mark.parametrize("after", [nn.Identity, nn.Tanh])
 def test_a_checkpoint_runs_no_more_matmuls_than_eager(after):
     models, counts = twins(with_lora(nn.Sequential(Gated(), after()), ALL)), []

@@ -215,6 +215,14 @@ def test_takes_an_argument_that_cannot_be_copied(x):
     assert (x < 0).any()
 
 
+def test_a_layer_whose_weight_zero3_has_partitioned_is_counted():
+    model = mlp()
+    for parameter in model.parameters():
+        parameter.ds_shape, parameter.data = parameter.shape, torch.empty(0)
+    model[0].register_forward_pre_hook(lambda module, args: None)
+    assert "0 of 2 layers" in str(fusedact.explain(model))
+
+
 def test_repeated_layers_share_a_row_and_names_are_not_wrapped():
     def block(activation):
         return nn.ModuleDict({"attention": nn.Linear(8, 8), "mlp": mlp(), "long" * 40: layer(activation)})
