@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import math
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 import rich
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fusedact.comparing.result import Comparison, Cost
-from fusedact.comparing.step import Results, gradients_aside, results_of, run
+from fusedact.comparing.step import Outputs, Results, gradients_aside, results_of, run
 from fusedact.comparing.untouched import Weights, fused_on_demand, untouched
 from fusedact.policy.comparison import difference
 from fusedact.policy.timing import Step, peak_memory, race
-from fusedact.rewrite.install.model import check_model
+from fusedact.rewrite.install.model import check_model, options_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
 SECONDS = 4.0
+PIECE = 2**18  # elements
 LEAST_NOISE = 0.01  # where the allocator happens to put a tensor matters this much, however many rounds there are
 
 
@@ -38,8 +40,8 @@ def compare(
         model: Any module, fused or not, in the mode in which you will run it.
         step: Takes the model, runs it and returns tensors, alone or in containers. If one of them is a scalar that
             needs a gradient, the first such is the loss, and its backward is part of the step.
-        seconds: About how long to time for, by default 4. Even at 0, the step runs about twenty times.
-        **options: Those of `fuse`, such as `freeze=True`.
+        seconds: About how long to time for, by default 4. Even at 0, the step runs at least twenty times.
+        **options: Those of `fuse`, such as `freeze=True`. Without any, a fused model is measured as it was fused.
 
     Returns:
         The figures of the table.
@@ -47,6 +49,9 @@ def compare(
     Raises:
         TypeError: If `model` is not a module, `step` cannot be called, or `fuse` has no such option.
         ValueError: If the step returns no tensor or steps an optimizer, if the model is still lazy, or as `fuse` does.
+
+    Warns:
+        UserWarning: If the step gives other outputs each time, as when it fills a cache or reads a data loader.
 
     Example:
         >>> from torch import nn
@@ -78,7 +83,7 @@ def measure(
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
 
     weights, start = Weights(model), time.perf_counter()
-    with fused_on_demand(model, options) as set_fused:
+    with fused_on_demand(model, options or options_of(model)) as set_fused:
         fuse_seconds = time.perf_counter() - start
         with untouched(model, weights), weights.saving_before_writes():
             results_of(model, step)
@@ -90,10 +95,15 @@ def measure(
             first_call_seconds = fuse_seconds + got.seconds
             output_difference, gradient_difference = _differences(got, expected)
             leaves = list(got.gradients)
+            outputs = expected.outputs
             del got, expected
-            with gradients_aside(leaves):
-                one_step = partial(run, model, step, [] if gradient_difference is None else leaves)
-                eager, fused, noise = _in_turns(one_step, set_fused, device, seconds)
+        set_fused(False)
+        with untouched(model, weights):
+            _warn_if_unsteady(results_of(model, step).outputs, outputs)
+        del outputs
+        with untouched(model, weights), gradients_aside(leaves):
+            one_step = partial(run, model, step, [] if gradient_difference is None else leaves)
+            eager, fused, noise = _in_turns(one_step, set_fused, device, seconds)
     return Comparison(eager, fused, noise, output_difference, gradient_difference, first_call_seconds)
 
 
@@ -111,14 +121,33 @@ def _in_turns(
 
 
 def _differences(got: Results, expected: Results) -> tuple[float, float | None]:
-    """In the outputs and in the gradients. With `logits=False`, the fused step returns fewer tensors."""
-    paths = got.outputs.keys() & expected.outputs.keys()
-    outputs = max((difference(got.outputs[path], expected.outputs[path]).element for path in paths), default=math.inf)
+    """In the outputs and in the gradients."""
     gradients = []
     for leaf in got.gradients.keys() & expected.gradients.keys():
         ours, theirs = got.gradients[leaf], expected.gradients[leaf]
         if ours is not None and theirs is not None:
-            gradients.append(difference(ours, theirs).element)
+            gradients.append(_largest_difference(ours, theirs))
         elif ours is not theirs:
             gradients.append(math.inf)
-    return outputs, max(gradients, default=None)
+    return _output_difference(got.outputs, expected.outputs), max(gradients, default=None)
+
+
+def _output_difference(got: Outputs, expected: Outputs) -> float:
+    """With `logits=False`, the fused step returns fewer tensors."""
+    return max((_largest_difference(got[at], expected[at]) for at in got.keys() & expected.keys()), default=math.inf)
+
+
+def _largest_difference(got: Tensor, expected: Tensor) -> float:
+    """A piece at a time, since measuring takes ten times a tensor's memory."""
+    if got.shape != expected.shape:
+        return math.inf
+    return max(difference(*pair).element for pair in zip(got.flatten().split(PIECE), expected.flatten().split(PIECE)))
+
+
+def _warn_if_unsteady(again: Outputs, first: Outputs) -> None:
+    if drift := _output_difference(again, first):
+        warnings.warn(
+            f"Two eager runs of the step differ by {drift:.1e}, so the differences that compare shows are not fusion's "
+            "alone. Give every run the same input, and no cache that grows",
+            stacklevel=4,
+        )

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from fusedact.rewrite.report.trial import places
 
+Outputs = dict[tuple[object, ...], Tensor]  # by their places in what the step returned
+
 
 class Results(NamedTuple):
     """The tensors are on the CPU, where they take none of the memory that the next step needs on a GPU."""
 
-    outputs: dict[tuple[object, ...], Tensor]  # by their places in what the step returned
+    outputs: Outputs
     gradients: dict[Tensor, Tensor | None]  # by leaf
     seconds: float
 

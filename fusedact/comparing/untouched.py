@@ -56,6 +56,7 @@ class Weights:
     def __init__(self, model: nn.Module) -> None:
         self.views = {parameter: parameter.data for parameter in model.parameters() if _is_plain(parameter.data)}
         self._copies: dict[Tensor, Tensor] = {}
+        self._trains = {parameter: parameter.requires_grad for parameter in model.parameters()}
 
     def saving_before_writes(self) -> contextlib.AbstractContextManager[object]:
         by_storage: dict[torch.UntypedStorage, list[Tensor]] = {}
@@ -69,6 +70,8 @@ class Weights:
         return compat.noting_writes(save)
 
     def restore(self) -> None:
+        for parameter, trains in self._trains.items():
+            parameter.requires_grad_(trains)
         for view, values in self._copies.items():
             view.copy_(values)
         for parameter, view in self.views.items():

@@ -13,7 +13,7 @@ from fusedact.comparing import contest
 from fusedact.comparing.result import Cost
 from fusedact.policy import timing
 
-pytestmark = pytest.mark.usefixtures("_on_the_library_route")
+pytestmark = [pytest.mark.usefixtures("_on_the_library_route"), pytest.mark.filterwarnings("error:Two eager runs")]
 
 X = torch.linspace(-1, 1, 512).view(64, 8)
 
@@ -68,6 +68,27 @@ def test_options_reach_fuse():
     with fusedact.record() as calls:
         compare(model, lambda model: model(X), exclude=["0"])
     assert calls and {call.problem.op.name for call in calls} == {"linear"}
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_fused_model_is_measured_as_it_was_fused(wrapped):
+    model = fusedact.fuse(nn.Sequential(mlp(), mlp()[:2].insert(0, nn.Linear(4, 8))).eval(), exclude=["0"], freeze=True)
+    with fusedact.record() as calls, pytest.raises(RuntimeError, match="freeze=True"):
+        compare(nn.Sequential(model).eval() if wrapped else model, lambda model: model(X).sum())
+    assert [call.op for call in calls] == ["linear"]
+
+
+def test_a_step_that_does_not_repeat_itself_is_named_as_the_cause():
+    batches = (X + offset for offset in itertools.count())
+    with pytest.warns(UserWarning, match="Two eager runs of the step differ") as caught:
+        compare(mlp(), lambda model: model(next(batches)))
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_the_last_piece_of_a_large_tensor_counts(monkeypatch):
+    monkeypatch.setattr(contest, "PIECE", 100)
+    last = torch.arange(512).view(64, 8) == 511
+    assert compare(mlp(), lambda model: last * float(is_fused(model))).difference == 1
 
 
 @pytest.mark.parametrize(

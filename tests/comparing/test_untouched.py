@@ -35,6 +35,7 @@ class Restless(nn.Module):
         self.history.append(random.random() + numpy.random.rand())
         self.total = self.total + torch.rand((), generator=self.generator)
         self.cached = tokens
+        self.unused.requires_grad_(False)
         self.gain.data = self.gain.data * 0.9
         return self.block(self.embedding(tokens).flatten(1)) * self.gain * self.history[-1] + self.total
 

@@ -6,11 +6,13 @@ import glob
 import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from fusedact import compat
+from fusedact.rewrite.capture.marks import SITE
+from fusedact.rewrite.capture.paths import join
 from fusedact.rewrite.install.sites import Settings, restore, rewrite
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,6 +31,18 @@ def _with_aliases(model: nn.Module, patterns: tuple[str, ...]) -> tuple[str, ...
     named, excludes = list(model.named_modules(remove_duplicate=False)), Settings(exclude=patterns).excludes
     excluded = {module for name, module in named if excludes(name)}
     return (*patterns, *(glob.escape(name) for name, module in named if module in excluded and not excludes(name)))
+
+
+def options_of(model: nn.Module) -> dict[str, Any]:
+    """Those with which `fuse` would make the model what it is now. PEFT may have wrapped it since."""
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for name, module in model.named_modules():
+        if (site := vars(module).get(SITE)) is not None:
+            root, settings = glob.escape(name.removesuffix(site.name).rstrip(".")), site.settings
+            patterns = [join(root, pattern) for pattern in settings.exclude]
+            exclude = [pattern for pattern in patterns if any(fnmatchcase(name, pattern) for name in names)]
+            return {"freeze": settings.freeze, "exclude": exclude, "logits": settings.logits}
+    return {}
 
 
 def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = (), logits: bool = True) -> Model:
