@@ -132,6 +132,23 @@ def test_a_folder_without_a_model_gives_no_traceback(tmp_path, capsys):
     assert str(tmp_path) in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_model_that_needs_another_input_is_sent_to_compare(tmp_path, capsys):
+    pytest.importorskip("transformers")
+    config = SMALL | {"max_position_embeddings": 8}  # RoBERTa's positions start at 2
+    models.language("", "RobertaModel", (1, 1), **config).build().save_pretrained(tmp_path)
+    assert main(["bench", "--model", str(tmp_path)]) == 2
+    assert "with fusedact.compare" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_folder_with_only_an_adapter(tmp_path, capsys):
+    pytest.importorskip("transformers")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert main(["bench", "--model", str(tmp_path)]) == 2
+    assert "only an adapter" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

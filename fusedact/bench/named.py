@@ -23,7 +23,12 @@ def named_model(name: str, gpu: bool, training: bool) -> ModelCase:
         return ModelCase(name, partial(timm.create_model, name), (images, *size), training)
 
     transformers = import_module("transformers")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if Path(name, "adapter_config.json").exists():
+        raise ValueError(f"{name} holds only an adapter. Name its base model, and add --lora")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        raise OSError(f"{name} is no architecture of timm, and no model that transformers can load: {error}") from error
     classes = [getattr(transformers, each) for each in config.architectures or () if hasattr(transformers, each)]
     cls = classes[0] if classes else transformers.MODEL_MAPPING[type(config)]
     case = ModelCase(name, partial(_pretrained, cls, name), (), training)
@@ -34,11 +39,23 @@ def named_model(name: str, gpu: bool, training: bool) -> ModelCase:
     if cls.main_input_name != "input_ids":
         raise ValueError(f"{name} takes {cls.main_input_name}. Measure it on your own input with fusedact.compare")
     text, (batch, length) = config.get_text_config(), (8, 512) if gpu else (2, 128)
-    length = min(length, getattr(text, "max_position_embeddings", length))
+    if 0 < (longest := getattr(text, "max_position_embeddings", 0)) < length:  # XLNet's is -1
+        length = longest
     case = replace(case, shape=(batch, length), vocabulary=text.vocab_size)
     if training and predicts_tokens(cls.__name__):
         return replace(case, forward=language_loss)
     return replace(case, forward=_encode_and_decode) if config.is_encoder_decoder else case
+
+
+def try_out(case: ModelCase, model: nn.Module, x: Tensor) -> None:
+    """The input is made up, and a model such as CLIP needs more."""
+    try:
+        case.step(model, x)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{case.name} does not run on a random input of {tuple(x.shape)}: {error}. "
+            "Measure it on your own input with fusedact.compare"
+        ) from error
 
 
 def _pretrained(cls: Any, name: str) -> nn.Module:

@@ -17,7 +17,7 @@ from rich.table import Column, Table
 from fusedact.bench.case import Case
 from fusedact.bench.harness import MODES, Row, machine, prepare, speedup
 from fusedact.bench.models import ModelCase, language, lora, vision
-from fusedact.bench.named import named_model
+from fusedact.bench.named import named_model, try_out
 from fusedact.cli import selection
 from fusedact.comparing.contest import measure
 from fusedact.comparing.result import Comparison, Cost
@@ -89,7 +89,9 @@ def _models(arguments: argparse.Namespace) -> Iterator[ModelCase]:
     gpu = arguments.device.type == "cuda"
     if arguments.model is not None:
         case = named_model(arguments.model, gpu, training=arguments.train or arguments.lora)
-        yield replace(case, adapt=[lora] if arguments.lora else [], options={"freeze": arguments.freeze})
+        if arguments.lora:
+            case = replace(case, name=f"{case.name} with LoRA", adapt=[lora])
+        yield replace(case, options={"freeze": arguments.freeze})
     elif not (arguments.shape or arguments.activation):
         for case in showcase(gpu):
             if all(map(find_spec, case.needs)):
@@ -106,8 +108,9 @@ def _layers(arguments: argparse.Namespace) -> list[Case]:
 
 
 def _compare(case: ModelCase, device: torch.device, dtype: torch.dtype) -> Comparison:
-    step = partial(case.step, x=case.input(case.shape, device, dtype))
-    return measure(case.model(device, dtype), step, seconds=MODEL_SECONDS, **case.options)
+    model, x = case.model(device, dtype), case.input(case.shape, device, dtype)
+    try_out(case, model, x)
+    return measure(model, partial(case.step, x=x), seconds=MODEL_SECONDS, **case.options)
 
 
 def _title(case: ModelCase) -> str:
