@@ -43,7 +43,7 @@ def frozen(case: Case, tensors: Tensors, training: bool) -> Forward:
     """Inductor packs the weights once and calls oneDNN's fused kernels, whose relu turns NaN into 0."""
     if training:
         return None
-    inputs = {name: tensor for name, tensor in tensors.items() if name in ("input", "residual")}
+    inputs = {name: tensor for name, tensor in tensors.items() if name in ("input", "gate", "up", "residual")}
     weights = torch.nn.ParameterDict({name: tensor for name, tensor in tensors.items() if name not in inputs})
     eager = case.eager
     forward = _compile(lambda **inputs: eager(**inputs, **weights))
