@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -246,7 +247,7 @@ def _traced(op: Op, function: Activation, operands: Sequence[Any]) -> Activation
     if signature(operands) is None or is_exporting():
         raise Unfusable("is traced only on plain tensors, outside transforms")
     input, (shape, dtype) = operands[0], op.preactivation(op.named(operands))
-    if reason := as_in_forward(_traced, too_small_to_trace, input, shape):
+    if reason := as_in_forward(_traced, too_small_to_trace, input, math.prod(shape) / max(1, input.numel())):
         raise Unfusable(reason)
     expression, tensors = trace(function.definition.reference, shape, dtype, input.device)
     if not all(isinstance(each, Tensor) and is_plain(each) and broadcasts(each.shape, shape) for each in tensors):

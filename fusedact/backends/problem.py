@@ -61,6 +61,13 @@ class VendorProblem(NamedTuple):
         return self.rows * self.weight.numel
 
     @property
+    def is_one_tap(self) -> bool:
+        """Whether it is a convolution that amounts to a matmul: a 1x1 filter without stride, padding or groups."""
+        if self.geometry is None or set(self.weight.shape[2:]) != {1}:
+            return False
+        return set(self.geometry.stride) == {1} and not any(self.geometry.padding) and self.geometry.groups == 1
+
+    @property
     def writes_channels_last(self) -> bool:
         """Whether the output has the strides of that format, even along axes of size 1, and not the contiguous ones."""
         channels_last = Layout.dense(self.output.shape, self.dtype, channels_last_order(len(self.output.shape)))

@@ -6,7 +6,6 @@ These are asked before an op sees the call, because planning it would already co
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import TypeGuard
 
 import torch
@@ -38,11 +37,11 @@ def too_small_to_fuse(input: object, cost: int) -> str | None:
     return None
 
 
-def too_small_to_trace(input: object, shape: Sequence[int] | None = None) -> str | None:
-    """For an activation that is an expression, on a tensor of this shape, or else of about the input's."""
+def too_small_to_trace(input: object, growth: float) -> str | None:
+    """For an activation that is an expression, on a tensor with `growth` times the input's elements."""
     if not _follows_cpu_defaults(input):
         return None
-    if math.prod(input.shape if shape is None else shape) * input.element_size() < vector_rules.SMALLEST_BYTES:
+    if input.numel() * growth * input.element_size() < vector_rules.SMALLEST_BYTES:
         return "takes less time as PyTorch's own ops on so small a tensor"
     return None if vector_rules.are_default() else "needs the vector kernels, which this CPU does not run"
 
@@ -74,15 +73,17 @@ def _takes_vector_norm(input: Tensor) -> bool:
     return input.dim() > 1 and (input.shape[1] if input.stride(1) == 1 else math.prod(input.shape[2:])) >= LANES
 
 
-def no_faster_depthwise(input: object, weight: object, stride: int) -> str | None:
-    """For a grouped convolution with nothing to fuse."""
+def no_faster_convolution(input: object, weight: object, stride: int) -> str | None:
+    """For a convolution with nothing to fuse."""
     if STATE.route != "auto":
         return None
     if _follows_cpu_defaults(input) and isinstance(weight, Tensor) and input.dim() == weight.dim() == 4:
-        channels, _, height, width = weight.shape
-        is_depthwise = weight.shape[1] == 1 and input.shape[1] == channels and input.dtype == torch.float32
-        is_large = input.numel() * height * width >= vector_rules.SMALLEST_DEPTHWISE * stride**2
+        outputs, inputs, *taps = weight.shape
+        is_depthwise = inputs == 1 and input.shape[1] == outputs and input.dtype == torch.float32
+        is_large = input.numel() * math.prod(taps) >= vector_rules.SMALLEST_DEPTHWISE * stride**2
         trains = torch.is_grad_enabled() and input.requires_grad and weight.requires_grad
         if is_depthwise and is_large and (trains or input.is_contiguous()):
+            return None
+        if taps == [1, 1] and input.is_contiguous() and vector_rules.suits_one_tap(input.shape, input.dtype, outputs):
             return None
     return "there is nothing to fuse, and we have no faster kernel for this convolution"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from collections.abc import Sequence
 
 import torch
 
@@ -16,7 +18,7 @@ from fusedact.policy.rule import EPYC_AVX512, Evidence, KernelRule, RouteRule
 
 SMALLEST_BYTES = 2**20  # of a tensor whose passes repay the Python of a fused op in training
 _SMALLEST_PASS_BYTES = 2**18  # where that is paid in any case. A smaller one would not repay compiling
-SMALLEST_DEPTHWISE = 2**20  # multiply-adds
+SMALLEST_DEPTHWISE, _SMALLEST_ONE_TAP = 2**20, 2**24  # multiply-adds
 
 
 def are_default() -> bool:
@@ -29,7 +31,8 @@ def prefers_passes(problem: Problem) -> bool:
     work = problem.op.work(problem)
     # In inference, one stage is one pass in place too. Backward joins it with sums, and a norm with its own pass.
     has_more = work.tail_ops + (problem.training or work.kind in ("norm", "loss")) >= 2
-    return _has_faster_depthwise(problem, work) or (has_more and _fills_vectors(problem, work, _SMALLEST_PASS_BYTES))
+    has_faster_product = _has_faster_depthwise(problem, work) or _has_faster_one_tap(problem, work)
+    return has_faster_product or (has_more and _fills_vectors(problem, work, _SMALLEST_PASS_BYTES))
 
 
 def _fills_vectors(problem: Problem, work: Work, smallest: int) -> bool:
@@ -45,21 +48,45 @@ def _saves_passes(problem: Problem, work: Work) -> bool:
     return passes >= 2 and (is_single or is_traced) and _fills_vectors(problem, work, SMALLEST_BYTES)
 
 
-def _is_large(product: VendorProblem) -> bool:
-    return are_default() and product.dtype == torch.float32 and product.multiply_adds >= SMALLEST_DEPTHWISE
+def _is_large_depthwise(product: VendorProblem) -> bool:
+    is_large = product.dtype == torch.float32 and product.multiply_adds >= SMALLEST_DEPTHWISE
+    return are_default() and is_large and not product.is_one_tap
 
 
 def _is_large_and_contiguous(product: VendorProblem) -> bool:
     """oneDNN reorders such images on their way in and out. In channels_last, its forward is as fast as ours."""
-    return _is_large(product) and not product.writes_channels_last
+    return _is_large_depthwise(product) and not product.writes_channels_last
 
 
 def _has_faster_depthwise(problem: Problem, work: Work) -> bool:
     if work.kind != "depthwise" or not cpu.can_run(problem) or (product := cpu.depthwise_product(problem)) is None:
         return False
-    return _is_large(product) if cpu.needs_both_gradients(problem) else _is_large_and_contiguous(product)
+    return _is_large_depthwise(product) if cpu.needs_both_gradients(problem) else _is_large_and_contiguous(product)
 
 
+def suits_one_tap(input: Sequence[int], dtype: torch.dtype, outputs: int) -> bool:
+    """Smaller images waste lanes, and oneDNN's reordering of them costs little. Our threads divide only the pixels."""
+    batch, inputs, *sizes = input
+    pixels = batch * math.prod(sizes)
+    is_large = math.prod(sizes) >= 14 * 14 and pixels * inputs * outputs >= _SMALLEST_ONE_TAP
+    return are_default() and dtype == torch.float32 and is_large and pixels >= 512 * torch.get_num_threads()
+
+
+def _is_large_one_tap(product: VendorProblem) -> bool:
+    return product.is_one_tap and suits_one_tap(product.input.shape, product.dtype, product.out_features)
+
+
+def _has_faster_one_tap(problem: Problem, work: Work) -> bool:
+    product = cpu.one_tap_product(problem)
+    return product is not None and _is_large_one_tap(product) and cpu.can_run(problem)
+
+
+_ONE_TAP = (
+    "MobileNetV2 1x1/1 16 to 96 at 8x112x112, NCHW",
+    "MobileNetV2 1x1/1 24 to 144 at 8x56x56, NCHW",
+    "MobileNetV2 1x1/1 384 to 64 at 8x14x14 + skip, NCHW",
+    "ResNet-50 1x1/1 128 to 512 at 8x28x28 + skip, NCHW",
+)
 _CONTIGUOUS, _CHANNELS_LAST = (
     (
         f"EfficientNet-B0 3x3/1 depthwise 32 at 8x112x112, {format}",
@@ -75,13 +102,23 @@ _NORMS = (
 )
 
 KERNEL_RULES = (
+    KernelRule((VECTOR,), _is_large_one_tap, Evidence(EPYC_AVX512, _ONE_TAP, training=True), gradients=True),
     KernelRule((VECTOR,), _is_large_and_contiguous, Evidence(EPYC_AVX512, _CONTIGUOUS)),
     KernelRule(
-        (VECTOR,), _is_large, Evidence(EPYC_AVX512, _CHANNELS_LAST, training=True), forward=False, gradients=True
+        (VECTOR,),
+        _is_large_depthwise,
+        Evidence(EPYC_AVX512, _CHANNELS_LAST, training=True),
+        forward=False,
+        gradients=True,
     ),
 )
 
 ROUTE_RULES = (
+    RouteRule(
+        "our 1x1 kernels are faster than PyTorch's on contiguous images",
+        _has_faster_one_tap,
+        Evidence(EPYC_AVX512, _ONE_TAP),
+    ),
     RouteRule(
         "our depthwise kernels are faster than PyTorch's",
         _has_faster_depthwise,

@@ -141,6 +141,23 @@ def test_fuse_takes_a_bare_depthwise_convolution_where_its_kernel_wins(groups, s
     assert [call.route for call in log] == ["library"] * 2
 
 
+@pytest.mark.usefixtures("by_default")
+@pytest.mark.parametrize(
+    ("format", "side", "wins"),
+    [(torch.contiguous_format, 64, True), (torch.contiguous_format, 8, False), (torch.channels_last, 64, False)],
+    ids=str,
+)
+def test_fuse_takes_a_bare_1x1_convolution_where_its_kernel_wins(format, side, wins, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    plain = nn.Sequential(nn.Conv2d(32, 64, 1), nn.AvgPool2d(2), nn.Conv2d(64, 4, 3)).double()
+    model, x = fusedact.fuse(copy.deepcopy(plain).float()), torch.randn(2, 32, side, side).to(memory_format=format)
+    with fusedact.record() as log:
+        ours = evaluate(model, {"input": x}, exact_noise)
+    exact = evaluate(plain, {"input": x}, exact_noise, dtype=torch.float64)
+    torch.testing.assert_close(ours, exact, check_dtype=False, atol=2e-5, rtol=0)
+    assert ["1x1 vector kernel" in call.reason for call in log] == [wins]
+
+
 def test_explain_says_what_llvmlite_would_add(monkeypatch):
     assert "llvmlite" not in str(fusedact.explain(mobile_block(32)))
     monkeypatch.setitem(sys.modules, "llvmlite", None)
@@ -210,10 +227,11 @@ def test_every_kernel_compiles_with_no_symbol_to_resolve(vector, platform):
     for format, dtype in (torch.contiguous_format, torch.float16), (torch.channels_last, torch.float32):
         x, filters = torch.ones(2, 16, 9, 9).to(dtype, memory_format=format), torch.ones(16, 1, 7, 7, dtype=dtype)
         fusedact.depthwise_conv2d(x.requires_grad_(), filters.requires_grad_(), stride=2).sum().backward()
+        fusedact.conv2d(x.contiguous(), torch.ones(3, 16, 1, 1, dtype=dtype, requires_grad=True)).sum().backward()
 
     instructions, triple = PLATFORMS[platform]
     sources = {source._replace(target=instructions) for source in vector.vector_launches}
-    assert len({source.kernel for source in sources}) == 6
+    assert len({source.kernel for source in sources}) == 8
     for source in sources:
         assert not undefined_symbols(compiler.machine_code(source.text(), instructions, triple)), source
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusedact
-from fusedact.backends.cpu import depthwise, pointwise, target
+from fusedact.backends.cpu import depthwise, one_tap, pointwise, target
 from tests.support import harness
 from tests.support.harness import DTYPES, UNPARAMETERISED, evaluate, exact_noise, random_epilogue, strided
 
@@ -27,6 +27,9 @@ def rng(vector, seed, monkeypatch):
     monkeypatch.setattr(pointwise, "_TASK_ELEMENTS", 64)
     monkeypatch.setattr(pointwise, "_FEWEST_TERMS", 4)
     monkeypatch.setattr(depthwise, "_BAND_BYTES", 2**12)
+    monkeypatch.setattr(one_tap, "_MOST_PANELS", 2)
+    monkeypatch.setattr(one_tap, "_SUMMED_PIXELS", 100)
+    monkeypatch.setattr(one_tap, "_TASK_CHANNELS", 12)
     if seed % 2 and target.HOST == target.AVX512:
         monkeypatch.setattr(target, "HOST", target.AVX2)
     return random.Random(seed)
@@ -75,6 +78,27 @@ def test_a_depthwise_convolution(vector, rng):
     given |= {"bias": strided(rng, [channels], dtype), "activation": "silu"} if rng.random() < 0.5 else {}
     ours, eager = vector.check("depthwise_conv2d", given)
     assert ours.stride() == eager.stride() and kernels(vector) >= {"depthwise_kernel", "depthwise_gradients_kernel"}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_1x1_convolution(vector, rng):
+    (inputs, outputs), dtype = (rng.choice([2, 5, 12, 31]) for _ in "io"), rng.choice(DTYPES)
+    sizes = [rng.choice([2, 4, 7, 23]) for _ in range(rng.choice([1, 2, 2, 3]))]
+    given = {"input": torch.randn(rng.choice([1, 3, 7]), inputs, *sizes, rng.choice([1, 2]))[..., 0].to(dtype)}
+    given |= {"weight": (0.3 * torch.randn(outputs, inputs, *[1] * len(sizes))).to(dtype)}
+    given |= {"bias": strided(rng, [outputs], dtype), "activation": "silu"} if rng.random() < 0.5 else {}
+    ours, eager = vector.check(f"conv{len(sizes)}d", given)
+    assert ours.stride() == eager.stride() and kernels(vector) >= {"one_tap_kernel", "one_tap_weight_kernel"}
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_1x1_convolution_spreads_a_value_that_is_not_finite_as_pytorchs_does(vector, value):
+    given = {"input": torch.randn(2, 5, 3, 7), "weight": torch.randn(7, 5, 1, 1)}
+    given["input"][1, 4, 2, 6] = given["weight"][6, 0] = value
+    exact = evaluate(torch.conv2d, given, torch.ones, dtype=torch.float64)
+    ours = evaluate(fusedact.conv2d, given, torch.ones)
+    torch.testing.assert_close(ours, exact, rtol=1e-5, atol=1e-5, equal_nan=True, check_dtype=False)
+    assert "one_tap_weight_kernel" in kernels(vector)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -186,12 +210,13 @@ def test_running_statistics_far_from_zero(vector):
 
 @pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_any_number_of_threads_gives_the_same_bits(vector, format):
-    def layers(input, filters, weight, bias):
+    def layers(input, filters, mixing, weight, bias):
         z = fusedact.depthwise_conv2d(input, filters, padding=1)
+        z = fusedact.conv2d(z.contiguous(), mixing).contiguous(memory_format=format)
         return fusedact.batch_norm(z, None, None, weight, bias, training=True, activation="silu")
 
     given = {"input": torch.randn(3, 40, 45, 38).to(memory_format=format), "filters": torch.randn(40, 1, 3, 3)}
-    given |= {"weight": torch.randn(40), "bias": torch.randn(40)}
+    given |= {"mixing": torch.randn(40, 40, 1, 1), "weight": torch.randn(40), "bias": torch.randn(40)}
     outcomes, before = [], torch.get_num_threads()
     try:
         for threads in 1, 2, 5:
@@ -207,6 +232,7 @@ def test_other_sizes_compile_nothing_more(vector, sizes):
     def step(batch, channels, side):
         x, filters = torch.ones(batch, channels, side, side + 1), torch.ones(channels, 1, 3, 3)
         z = fusedact.depthwise_conv2d(x.requires_grad_(), filters.requires_grad_(), padding=1)
+        z = fusedact.conv2d(z, torch.ones(channels, channels, 1, 1, requires_grad=True))
         y = fusedact.group_norm(z, 2, activation="silu")
         y.backward(torch.ones_like(y))
         return set(vector.vector_launches)

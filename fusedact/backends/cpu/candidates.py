@@ -1,4 +1,4 @@
-"""What runs on a CPU's vector kernels: the vendors' products with one pass of ours, norms and depthwise layers."""
+"""What runs on a CPU's vector kernels: the vendors' products with one pass of ours, norms and some convolutions."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 
 from fusedact.backends import losses, norms, rms_norm
 from fusedact.backends.candidate import VECTOR, Candidate, Forward, Name
-from fusedact.backends.cpu import depthwise, target
+from fusedact.backends.cpu import depthwise, one_tap, target
 from fusedact.backends.cpu.language import can_lower
 from fusedact.backends.cpu.norms import KERNELS as NORM_KERNELS
 from fusedact.backends.cpu.pointwise import VectorPass, merged_axes
@@ -54,6 +54,8 @@ def forwards(problem: Problem) -> Iterator[Candidate[Forward]]:
     elif isinstance(op, Convolution) and (product := depthwise_product(problem)):
         kernel = depthwise.forward(product, op.is_channels_last(problem.device, *problem.factors))
         yield from layers.forwards(op, problem, ONE_PASS, own={VECTOR: kernel})
+    elif isinstance(op, Convolution) and (product := one_tap_product(problem)):
+        yield from layers.forwards(op, problem, ONE_PASS, own={VECTOR: one_tap.forward(product)})
     else:
         yield from vendor.forwards(problem, ONE_PASS)
 
@@ -69,6 +71,8 @@ def backwards(problem: Problem) -> Iterator[Candidate[Backward]]:
     elif isinstance(op, Convolution) and needs_both_gradients(problem) and (product := depthwise_product(problem)):
         gradients = depthwise.gradients(product, op.is_channels_last(problem.device, *problem.factors))
         yield from layers.backwards(op, problem, ONE_PASS, own={VECTOR: gradients})
+    elif isinstance(op, Convolution) and (product := one_tap_product(problem)):
+        yield from layers.backwards(op, problem, ONE_PASS, own={VECTOR: one_tap.gradients(product)})
     else:
         yield from vendor.backwards(problem, ONE_PASS)
 
@@ -77,6 +81,14 @@ def depthwise_product(problem: Problem) -> VendorProblem | None:
     """If our kernels can run it."""
     product = product_of(problem.op, problem) if isinstance(problem.op, Convolution) else None
     return product if product and depthwise.can_run(product) else None
+
+
+def one_tap_product(problem: Problem) -> VendorProblem | None:
+    """If it is a 1x1 convolution whose results PyTorch makes contiguous."""
+    op = problem.op
+    if not isinstance(op, Convolution) or (product := product_of(op, problem)) is None or not product.is_one_tap:
+        return None
+    return None if op.is_channels_last(problem.device, *problem.factors) else product
 
 
 def needs_both_gradients(problem: Problem) -> bool:

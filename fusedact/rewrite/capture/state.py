@@ -131,6 +131,8 @@ class State:
         node.meta["path"] = path
         if has_facts and type(value) in PLAIN_TENSORS:
             node.meta["facts"] = observe(value, source, self.guards)
+            if op == "get_attr" and value.is_cpu and not value.is_nested:
+                node.meta["cpu_shape"] = value.shape  # only a hint, since no guard holds it
         return Symbol(self.recorder, node, "tensor")
 
     def fixed(self, value: object) -> Any:

@@ -148,7 +148,8 @@ def trace_method(module: nn.Module, method: str, *, excluded: Excluded, as_if_ev
 def _home(chain: Chain) -> tuple[str, ...]:
     """The scope of the innermost module that holds the whole chain, and the edits that it must know of."""
     levels = zip(*(node.meta["scope"] for node in (*chain.nodes, *chain.edits)))
-    return tuple(paths[0] for paths in itertools.takewhile(lambda paths: len(set(paths)) == 1, levels))
+    home = tuple(paths[0] for paths in itertools.takewhile(lambda paths: len(set(paths)) == 1, levels))
+    return home[:-1] if chain.is_bare else home  # PyTorch's own layers have no variants
 
 
 def _needed(chains: list[Chain], idle: set[str]) -> set[str]:

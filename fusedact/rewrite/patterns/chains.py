@@ -90,8 +90,8 @@ class Chain:
 
     @property
     def is_worth_a_step(self) -> bool:
-        """A bare depthwise convolution is, for the sake of its kernel."""
-        return not self.is_bare or any(layer.depthwise_stride for layer in self.layers)
+        """A bare depthwise or 1x1 convolution is, for the sake of its kernel."""
+        return not self.is_bare or any(layer.own_kernel_stride for layer in self.layers)
 
     @property
     def is_complete(self) -> bool:

@@ -59,13 +59,16 @@ class LayerNode:
         return None
 
     @property
-    def depthwise_stride(self) -> int | None:
-        """If it may be a depthwise convolution of a kind for which a CPU has a kernel of ours."""
+    def own_kernel_stride(self) -> int | None:
+        """If it may be a depthwise or 1x1 convolution of a kind for which a CPU has a kernel of ours."""
         if self.op != "conv2d" or not vector_rules.are_default():
             return None
-        stride, _, dilation, groups = self.geometry
-        strides, dilations = ({*each} if isinstance(each, tuple | list) else {each} for each in (stride, dilation))
-        is_plain = strides in ({1}, {2}) and dilations == {1} and groups != 1
+        *sizes, groups = self.geometry
+        strides, paddings, dilations = ({*each} if isinstance(each, tuple | list) else {each} for each in sizes)
+        if groups == 1:
+            shape = self.weight.meta.get("cpu_shape", ()) if isinstance(self.weight, Node) else ()
+            return 1 if shape[2:] == (1, 1) and strides == {1} and paddings == {0} else None
+        is_plain = strides in ({1}, {2}) and dilations == {1}
         return (1 if strides == {1} else 2) if is_plain else None
 
     def accepts(self, input: Tensor, weight: object, bias: object) -> bool:

@@ -6,6 +6,7 @@ fewer stages or none, and runs the other nodes as they were. That also leaves ba
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -105,11 +106,21 @@ class Step(ABC):
     def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
         """The attempts that the policy expects to be faster than the original nodes, the best first."""
         input, weight = values[0], values[self._has_layers]
-        if self._has_expression and (reason := too_small_to_trace(input)):
+        if self._has_expression and (reason := too_small_to_trace(input, self.growth(values))):
             return self.decline(f"its activation {reason}")
         is_product = self._has_layers and type(weight) in PLAIN_TYPES and weight.ndim
         reason = too_small_to_fuse(input, weight.shape[0] if is_product else POINTWISE_COST)
         return self.decline(reason) if reason else self._attempts
+
+    def growth(self, values: StepValues) -> float:
+        """How many elements the first layer writes for each that it reads."""
+        try:
+            return self._growth(*values[:2]) if self._has_layers else 1
+        except (AttributeError, IndexError, RuntimeError, ZeroDivisionError, ArgumentError):
+            return math.inf  # bad operands: the other checks see to them
+
+    def _growth(self, input: Tensor, weight: Tensor) -> float:
+        return 1
 
     def decline(self, reason: str) -> Sequence[Attempt]:
         """No attempts. No op will see this call, so `record` learns of it here."""

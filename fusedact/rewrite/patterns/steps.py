@@ -14,10 +14,10 @@ from torch.fx import Node
 from fusedact import compat, functional
 from fusedact.compat import is_plain
 from fusedact.dispatch import dispatch
-from fusedact.errors import ArgumentError, ArgumentValueError
+from fusedact.errors import ArgumentValueError
 from fusedact.ops.convolution import Convolution
 from fusedact.ops.layer import Layer
-from fusedact.policy.chains import already_in_place, no_faster_depthwise, too_small_to_fold
+from fusedact.policy.chains import already_in_place, no_faster_convolution, too_small_to_fold
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import mutates
 from fusedact.rewrite.patterns.blocks import BLOCK_OPERANDS
@@ -59,16 +59,16 @@ class LayerStep(Step):
         attempts = super().worthwhile(values)
         if not (attempts and self._folds):
             return attempts
-        input, weight = values[:2]
-        try:
-            outputs = weight.shape[self._outputs_axis] / input.shape[1 if self.geometry else -1]
-            if isinstance(self.layer, Convolution) and "transpose" not in self.op:
-                outputs /= math.prod(self.layer.geometry.stride)
-        except (AttributeError, IndexError, RuntimeError, ZeroDivisionError, ArgumentError):
-            return attempts  # bad operands: the other checks see to them
-        if reason := too_small_to_fold(input, outputs):
+        if reason := too_small_to_fold(values[0], self.growth(values)):
             return self._without_folds or self.decline(reason)
         return attempts
+
+    def _growth(self, input: Tensor, weight: Tensor) -> float:
+        growth = weight.shape[self._outputs_axis] / input.shape[1 if self.geometry else -1]
+        if not isinstance(self.layer, Convolution):
+            return growth
+        strides = math.prod(self.layer.geometry.stride)
+        return growth * strides if "transpose" in self.op else growth / strides
 
     def draft(self, operands: Operands) -> Draft | None:
         input, weight, bias, layer = operands["input"], operands["weight"], operands["bias"], self.layer
@@ -106,17 +106,17 @@ class LayerStep(Step):
         return operands | {"scale": scale, "bias": bias}
 
 
-class DepthwiseStep(LayerStep):
-    """A depthwise convolution with nothing to fuse, as before a BatchNorm that trains."""
+class BareConvolutionStep(LayerStep):
+    """A depthwise or 1x1 convolution with nothing to fuse, as before a BatchNorm that trains."""
 
     def __init__(self, chain: Chain) -> None:
         super().__init__(chain)
         (layer,) = chain.layers
-        self._stride = layer.depthwise_stride or 1
+        self._stride = layer.own_kernel_stride or 1
 
     def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
         input, weight = values[:2]
-        reason = no_faster_depthwise(input, weight, self._stride)
+        reason = no_faster_convolution(input, weight, self._stride)
         return self.decline(reason) if reason else self._attempts
 
 
@@ -138,6 +138,10 @@ class BlockStep(Step):
         super().__init__(chain)
         self._function = getattr(functional, chain.op)
         self._layers, self._middle = list(zip(BLOCK_OPERANDS[chain.op], chain.layers)), chain.middle
+        self._outputs_axis = int(chain.layers[0].transposed)
+
+    def _growth(self, input: Tensor, weight: Tensor) -> float:
+        return weight.shape[self._outputs_axis] / input.shape[-1]
 
     def draft(self, operands: Operands) -> Draft | None:
         for (weight, bias), layer in self._layers:
@@ -264,7 +268,7 @@ _STEPS: dict[str, type[Step]] = {
 
 
 def step_for(chain: Chain) -> Step:
-    return _STEPS.get(chain.op, DepthwiseStep if chain.is_bare else LayerStep)(chain)
+    return _STEPS.get(chain.op, BareConvolutionStep if chain.is_bare else LayerStep)(chain)
 
 
 def substitute(chain: Chain, step: Step) -> None:

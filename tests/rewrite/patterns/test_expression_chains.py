@@ -1,6 +1,7 @@
 """Activations that are no built-in: after a layer or a norm, inside a block, and as a pass of their own."""
 
 import contextlib
+import copy
 import math
 
 import pytest
@@ -102,6 +103,17 @@ def test_small_tensors_are_left_to_pytorch():
     with fusedact.record() as calls:
         fusedact.fuse(Snake(8))(torch.randn(5, 8))
     assert [call.route for call in calls] == ["unfused"] and "so small" in calls[0].reason
+
+
+@on_routes("auto")
+@pytest.mark.parametrize("after", [[], [nn.Linear(64, 1)]], ids=["layer", "block"])
+def test_the_size_that_counts_is_the_pre_activations(llvmlite, after):
+    if not vector_rules.are_default():
+        pytest.skip("The vector kernels are not the default here")
+    model = fusedact.fuse(nn.Sequential(nn.Linear(3, 64), Xielu(), *copy.deepcopy(after)))
+    with fusedact.record() as calls:
+        model(torch.randn(4096, 3))
+    assert [call.route for call in calls] == ["library"]
 
 
 @on_routes("auto")

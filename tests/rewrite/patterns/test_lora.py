@@ -229,7 +229,7 @@ class AdaptedQuantised(nn.Module):
         self.fc, self.a, self.b = Quantised(), nn.Parameter(torch.randn(2, 8) / 4), nn.Parameter(torch.randn(8, 2) / 4)
 
     def forward(self, x):
-        return self.fc(x) + (x if x.dtype == self.a.dtype else x.to(self.a.dtype)) @ self.a.T @ self.b.T
+        return as_for_bitsandbytes(self, x if x.dtype == self.a.dtype else x.to(self.a.dtype))
 
 
 @pytest.mark.filterwarnings("error")
