@@ -16,7 +16,16 @@ from fusedact.triton_kernels.common.tile import multiple
 from fusedact.triton_kernels.common.tiling import PROGRAMS, depthwise_tile
 from fusedact.triton_kernels.convolution.sequence import pick_offsets, plan_sequence_weight
 from fusedact.triton_kernels.convolution.sliding import pick_slide, plan_sliding_weight
-from fusedact.triton_kernels.convolution.window import Image, Stencil, Window, along, gather, image_of, is_channels_last
+from fusedact.triton_kernels.convolution.window import (
+    Image,
+    Stencil,
+    Window,
+    along,
+    gather,
+    image_of,
+    is_channels_last,
+    summed_in_parts,
+)
 
 MOST_TAPS = 9  # for one program: each has an accumulator of its own
 
@@ -121,10 +130,4 @@ def plan_weight_gradient(
     )
 
     total = plan_total(partials, d_weight)
-
-    def run(dz: Tensor, input: Tensor) -> Tensor:
-        sums = partials.empty(dz.device)
-        launch(dz.device, dz, input, sums)
-        return total(sums)
-
-    return run
+    return summed_in_parts(launch, partials, total)

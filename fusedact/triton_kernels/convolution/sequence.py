@@ -23,7 +23,7 @@ from fusedact.triton_kernels.common.render import offset_type
 from fusedact.triton_kernels.common.sums import plan_total
 from fusedact.triton_kernels.common.tile import Tile, View, multiple, pointers, view_of
 from fusedact.triton_kernels.common.tiling import PROGRAMS, sequence_tile
-from fusedact.triton_kernels.convolution.window import Stencil, Window
+from fusedact.triton_kernels.convolution.window import Stencil, Window, summed_in_parts
 
 MOST_TAPS, MOST_VECTORS = 32, 10  # that fit in a thread's registers
 
@@ -251,10 +251,4 @@ def plan_sequence_weight(
         num_warps=4,
         num_stages=1,
     )
-
-    def run(dz: Tensor, input: Tensor) -> Tensor:
-        sums = partials.empty(dz.device)
-        launch(dz.device, dz, input, sums)
-        return total(sums)
-
-    return run
+    return summed_in_parts(launch, partials, total)

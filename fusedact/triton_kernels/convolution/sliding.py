@@ -30,6 +30,7 @@ from fusedact.triton_kernels.convolution.window import (
     gather,
     image_of,
     is_channels_last,
+    summed_in_parts,
 )
 
 
@@ -309,10 +310,4 @@ def plan_sliding_weight(
         num_warps=4,
         num_stages=1,
     )
-
-    def run(dz: Tensor, input: Tensor) -> Tensor:
-        sums = partials.empty(dz.device)
-        launch(dz.device, dz, input, sums)
-        return total(sums)
-
-    return run
+    return summed_in_parts(launch, partials, total)

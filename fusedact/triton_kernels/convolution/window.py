@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from torch import Tensor
 
 from fusedact.ir.layout import Layout
 from fusedact.language import jit, tl
 from fusedact.triton_kernels.common.binding import Kernel, Prepared
+from fusedact.triton_kernels.common.launch import Launch
 from fusedact.triton_kernels.common.tile import multiple
 
 
@@ -128,6 +131,17 @@ def is_channels_last(layout: Layout, channel: int = 1) -> bool:
 def on_copied_weight(kernel: Kernel, layout: Layout) -> Kernel:
     """For a kernel that was planned for a weight of this layout, and not for the caller's."""
     return Prepared(kernel, lambda input, weight: (input, layout.empty(weight.device).copy_(weight)))
+
+
+def summed_in_parts(launch: Launch, partials: Layout, total: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    """A weight's gradient, of which `launch` writes the partial sums."""
+
+    def run(dz: Tensor, input: Tensor) -> Tensor:
+        sums = partials.empty(dz.device)
+        launch(dz.device, dz, input, sums)
+        return total(sums)
+
+    return run
 
 
 @jit
