@@ -80,9 +80,9 @@ def no_faster_convolution(input: object, weight: object, stride: int) -> str | N
     if _follows_cpu_defaults(input) and isinstance(weight, Tensor) and input.dim() == weight.dim() == 4:
         outputs, inputs, *taps = weight.shape
         is_depthwise = inputs == 1 and input.shape[1] == outputs and input.dtype == torch.float32
-        is_large = input.numel() * math.prod(taps) >= vector_rules.SMALLEST_DEPTHWISE * stride**2
-        trains = torch.is_grad_enabled() and input.requires_grad and weight.requires_grad
-        if is_depthwise and is_large and (trains or input.is_contiguous()):
+        trains, depth = torch.is_grad_enabled() and input.requires_grad and weight.requires_grad, math.prod(taps)
+        how = {"channels_last": not input.is_contiguous(), "both_gradients": trains}
+        if is_depthwise and vector_rules.suits_depthwise(input.numel() * depth // stride**2, depth, stride, **how):
             return None
         if taps == [1, 1] and input.is_contiguous() and vector_rules.suits_one_tap(input.shape, input.dtype, outputs):
             return None

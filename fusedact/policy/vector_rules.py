@@ -18,7 +18,7 @@ from fusedact.policy.rule import EPYC_AVX512, Evidence, KernelRule, RouteRule
 
 SMALLEST_BYTES = 2**20  # of a tensor whose passes repay the Python of a fused op in training
 _SMALLEST_PASS_BYTES = 2**18  # where that is paid in any case. A smaller one would not repay compiling
-SMALLEST_DEPTHWISE, _SMALLEST_ONE_TAP = 2**20, 2**24  # multiply-adds
+_SMALLEST_DEPTHWISE, _SMALLEST_3X3_CHANNELS_LAST, _SMALLEST_ONE_TAP = 2**20, 2**23, 2**24  # multiply-adds
 
 
 def are_default() -> bool:
@@ -49,19 +49,32 @@ def _saves_passes(problem: Problem, work: Work) -> bool:
 
 
 def _is_large_depthwise(product: VendorProblem) -> bool:
-    is_large = product.dtype == torch.float32 and product.multiply_adds >= SMALLEST_DEPTHWISE
+    is_large = product.dtype == torch.float32 and product.multiply_adds >= _SMALLEST_DEPTHWISE
     return are_default() and is_large and not product.is_one_tap
 
 
-def _is_large_and_contiguous(product: VendorProblem) -> bool:
-    """oneDNN reorders such images on their way in and out. In channels_last, its forward is as fast as ours."""
-    return _is_large_depthwise(product) and not product.writes_channels_last
+def _has_a_faster_forward(product: VendorProblem) -> bool:
+    """oneDNN reorders contiguous images. In channels_last, it is as fast as ours only with a stride."""
+    if not _is_large_depthwise(product) or product.geometry is None:
+        return False
+    return not product.writes_channels_last or set(product.geometry.stride) == {1}
+
+
+def suits_depthwise(multiply_adds: int, taps: int, stride: int, *, channels_last: bool, both_gradients: bool) -> bool:
+    """Whether the gain of our kernels repays a fused op's Python. oneDNN is at its best on 3x3 in channels_last."""
+    if not channels_last:
+        return multiply_adds >= _SMALLEST_DEPTHWISE
+    smallest = _SMALLEST_3X3_CHANNELS_LAST if taps <= 9 else _SMALLEST_DEPTHWISE
+    return multiply_adds >= smallest and (both_gradients or stride == 1)
 
 
 def _has_faster_depthwise(problem: Problem, work: Work) -> bool:
     if work.kind != "depthwise" or not cpu.can_run(problem) or (product := cpu.depthwise_product(problem)) is None:
         return False
-    return _is_large_depthwise(product) if cpu.needs_both_gradients(problem) else _is_large_and_contiguous(product)
+    assert product.geometry is not None
+    how = {"channels_last": product.writes_channels_last, "both_gradients": cpu.needs_both_gradients(problem)}
+    suits = suits_depthwise(product.multiply_adds, product.depth, max(product.geometry.stride), **how)
+    return suits and _is_large_depthwise(product)
 
 
 def suits_one_tap(input: Sequence[int], dtype: torch.dtype, outputs: int) -> bool:
@@ -103,7 +116,7 @@ _NORMS = (
 
 KERNEL_RULES = (
     KernelRule((VECTOR,), _is_large_one_tap, Evidence(EPYC_AVX512, _ONE_TAP, training=True), gradients=True),
-    KernelRule((VECTOR,), _is_large_and_contiguous, Evidence(EPYC_AVX512, _CONTIGUOUS)),
+    KernelRule((VECTOR,), _has_a_faster_forward, Evidence(EPYC_AVX512, (*_CONTIGUOUS, *_CHANNELS_LAST))),
     KernelRule(
         (VECTOR,),
         _is_large_depthwise,

@@ -77,7 +77,8 @@ def test_a_kernel_rule_decides_the_rows_that_it_cites(rule, monkeypatch):
 @pytest.mark.parametrize(
     "rule", [*vector_rules.KERNEL_RULES, *vector_rules.ROUTE_RULES], ids=lambda x: label(x.evidence)
 )
-def test_a_rule_for_the_vector_kernels_decides_the_rows_that_it_cites(rule):
+def test_a_rule_for_the_vector_kernels_decides_the_rows_that_it_cites(rule, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # as when they were measured
     pytest.importorskip("triton")
     if not vector_rules.are_default():
         pytest.skip("the vector kernels are not the default on this platform")
@@ -88,7 +89,8 @@ def test_a_rule_for_the_vector_kernels_decides_the_rows_that_it_cites(rule):
             assert ranking.default_route(problem, None) == ("library", rule.reason)
         else:
             backward = next(ranking.backwards(problem, forward, None, Name("library"), forced=False)).name
-            assert (forward.kernel == "vector", backward.gradient_kernel == "vector") == (rule.forward, rule.gradients)
+            assert (forward.kernel if rule.forward else backward.gradient_kernel) == "vector"
+            assert (backward.gradient_kernel == "vector") == rule.gradients
 
 
 @pytest.mark.parametrize("rule", HOPPER_RULES, ids=lambda rule: rule.reason)
