@@ -91,7 +91,6 @@ def _loss_as_in_trainer(model: Any, tokens: Tensor) -> Tensor:
 
 
 def finetuning(gpu: bool) -> list[ModelCase]:
-    """Each step by default, and then with `logits=False`."""
     small, large = ("Llama-3.2-1B", "Llama-3-8B") if gpu else ("SmolLM2-135M",) * 2
     adapters, found = partial(lora, r=16, lora_alpha=32), []
     for model, how, shape, adapt in [
@@ -100,8 +99,7 @@ def finetuning(gpu: bool) -> list[ModelCase]:
         (small, "full", (4, 2048) if gpu else (3, 256), []),
     ]:
         case = language(f"{model}, {how}", "LlamaForCausalLM", shape, adapt=adapt, **LLAMAS[model])
-        case = replace(case, forward=_loss_as_in_trainer, needs=["transformers", "peft"])
-        found += [case, replace(case, name=f"{case.name}, logits=False", options={"logits": False})]
+        found.append(replace(case, forward=_loss_as_in_trainer, needs=["transformers", "peft"]))
     return found
 
 
@@ -137,6 +135,8 @@ GROUPS: dict[str, Callable[[bool], Sequence[Case | ModelCase]]] = {
     "growth": shapes.growth,
 }
 
+_COMPILED_IN_TRAINING = ("EfficientNet", "MobileNetV3", "SIREN", "Snake", "Llama-style with LoRA")
+
 REHEARSAL: dict[str, Sequence[Case | ModelCase]] = {
     "models": [
         language("GPT-2", "GPT2Model", (2, 8), n_layer=1, n_embd=32, n_head=2, use_cache=False),
@@ -152,6 +152,11 @@ def chosen(settings: Settings) -> list[tuple[str, Case | ModelCase]]:
     """Each case of the run's groups, after its group."""
     table = REHEARSAL if settings.rehearsal else {group: cases(settings.gpu) for group, cases in GROUPS.items()}
     return [(group, case) for group in table if group in settings.groups for case in table[group]]
+
+
+def is_compiled(case: ModelCase, gpu: bool) -> bool:
+    """Whether torch.compile races on this model by default. On a CPU, it takes minutes to compile a training step."""
+    return gpu or not case.training or case.name.startswith(_COMPILED_IN_TRAINING)
 
 
 def compiled(gpu: bool) -> list[Case]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 import fusedact
-from benchmarks import turns
+from benchmarks import cases, turns
 from benchmarks.job import Job, Result, Settings
 from benchmarks.layers import COMPILING_LIMIT, CPU_LIMIT
 from fusedact.bench.harness import MODES, TOLERANCE, Field, Row
@@ -24,7 +24,7 @@ from fusedact.bench.models import ModelCase
 from fusedact.policy.comparison import relative_error
 from fusedact.policy.timing import peak_memory, wall_time
 
-FROZEN = "fusedact, frozen"
+FROZEN, NO_LOGITS = "fusedact, frozen", "fusedact, logits=False"
 LONGER = 4  # a model's time for each contender, over a layer's
 PASSES = 5  # over the sizes, after the one in which each is new
 
@@ -45,13 +45,14 @@ def job(step: str, group: str, case: ModelCase, process: int, settings: Settings
 
 def _time(group: str, case: ModelCase, settings: Settings) -> Result:
     turns.take(turns.Turn.SHARED)
-    variants: dict[str, Callable[[nn.Module], Any]] = {"fusedact": partial(fusedact.fuse, **case.options)}
+    variants: dict[str, Callable[[nn.Module], Any]] = {"fusedact": fusedact.fuse}
     if not case.training:
         variants[FROZEN] = partial(fusedact.fuse, freeze=True)
-    if settings.compile != "none" and not case.training:
-        variants["compile+freezing"] = _compiled_with_freezing
-    elif settings.compile == "all" or (settings.compile == "sample" and settings.gpu):
-        variants["compile"] = partial(torch.compile, dynamic=False)
+    if group == "finetuning":
+        variants[NO_LOGITS] = partial(fusedact.fuse, logits=False)
+    if settings.compile == "all" or (settings.compile == "sample" and cases.is_compiled(case, settings.gpu)):
+        compiled = partial(torch.compile, dynamic=False)
+        variants |= {"compile": compiled} if case.training else {"compile+freezing": _compiled_with_freezing}
     if group == "finetuning" and settings.gpu and settings.compile != "none" and find_spec("liger_kernel"):
         variants["Liger-Kernel"] = _with_liger
     field = prepare(case, variants, settings.device, getattr(torch, settings.dtype))
@@ -91,7 +92,8 @@ def prepare(
         ours, twin, start = name.startswith("fusedact"), copy.deepcopy(model, dict(shared)), turns.clock()
         try:
             twin = variant(twin)
-            errors = _errors(_results(case, twin, x), expected)
+            with fusedact.record() as calls:
+                errors = _errors(_results(case, twin, x), expected)
             if ours or not (case.training and _dropouts(model)):  # Inductor draws its own masks
                 _require(errors, allowed, f"{name} was not timed on {case.name}")
         except Exception as error:
@@ -101,11 +103,10 @@ def prepare(
             continue
         row["first_call_seconds"][name] = round(turns.clock() - start, 2)
         row["errors"][name] = float(f"{max(errors):.2g}")
+        routes = Counter(call.route for call in calls).most_common()
+        row.setdefault("route", ", ".join(f"{count} {route}" for route, count in routes))  # the first variant's
         steps[name] = partial(_step, case, twin, x)
-    with fusedact.record() as calls:
-        steps["fusedact"]()
-    routes = Counter(call.route for call in calls).most_common()
-    return Field(steps, row | {"route": ", ".join(f"{count} {route}" for route, count in routes)})
+    return Field(steps, row)
 
 
 def _serve(case: ModelCase, settings: Settings) -> Result:

@@ -12,7 +12,11 @@ from matplotlib.figure import Figure
 from benchmarks.tables import Runs, measure, speedups
 from fusedact.bench.harness import MODES
 
-_BARS = {"fusedact": ("fuse(model)", "tab:blue"), "fusedact, frozen": ("fuse(model, freeze=True)", "tab:orange")}
+_BARS = {
+    "fusedact": ("fuse(model)", "tab:blue"),
+    "fusedact, logits=False": ("fuse(model, logits=False)", "tab:green"),
+    "fusedact, frozen": ("fuse(model, freeze=True)", "tab:orange"),
+}
 
 
 def whole_models(models: Sequence[Runs], device: str, path: Path) -> None:
@@ -40,6 +44,6 @@ def whole_models(models: Sequence[Runs], device: str, path: Path) -> None:
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(xlabel=title, xmargin=0.1)
     figure.suptitle(f"{device}, {models[0][0]['dtype']}")
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(_BARS), frameon=False)
     with rc_context({"svg.hashsalt": "fusedact", "svg.fonttype": "none"}):  # the same rows give the same bytes
         figure.savefig(path, metadata={"Date": None})

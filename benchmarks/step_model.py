@@ -190,13 +190,13 @@ def _on_an_h100(step: Step) -> Iterator[None]:
         yield
 
 
-def modelled(case: ModelCase, *, fused: bool) -> Step:
+def modelled(case: ModelCase, *, fused: bool, logits: bool = True) -> Step:
     step, model, x = Step(), case.model(META, DTYPE), case.input(case.shape, META, DTYPE)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     moments = [torch.empty_like(parameter) for parameter in trained * 2]
     step.hold(list(model.parameters()), moments)
     with _on_an_h100(step):
-        model = fusedact.fuse(model, **case.options) if fused else model
+        model = fusedact.fuse(model, logits=logits) if fused else model
         with step:
             case.step(model, x)[-1].backward()
     step.charge("AdamW", ADAMW_PASSES * _nbytes(trained))
@@ -223,12 +223,12 @@ def _cells(name: str, eager: Step, fused: Step) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step_model", description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="a regular expression that picks the steps by name")
-    only, eager, rows = parser.parse_args().only, {}, []
+    only, rows = parser.parse_args().only, []
     for case in cases.finetuning(gpu=True):
         if re.search(only, case.name):
-            if case.build not in eager:  # cases that differ only in their options share it
-                eager[case.build] = modelled(case, fused=False)
-            rows.append(_cells(case.name, eager[case.build], modelled(case, fused=True)))
+            eager = modelled(case, fused=False)
+            rows.append(_cells(case.name, eager, modelled(case, fused=True)))
+            rows.append(_cells(f"{case.name}, logits=False", eager, modelled(case, fused=True, logits=False)))
     if not rows:
         parser.error(f"no step's name matches {only!r}")
     print(HEADING, markdown_table(list(rows[0]), (row.values() for row in rows)), sep="\n", end="")

@@ -91,8 +91,9 @@ def section(rows: Sequence[Runs], ceilings: Row | None = None) -> str:
         if ceilings and "flops" in first:
             floor = max(first[key] / ceilings[key] for key in ("flops", "bytes"))
             cells["of roofline"] = f"{floor * 1e6 / measure(runs, ours, 'device_us'):.0%}"
-        peaks = [f"{measure(runs, name, 'peak_bytes') / 2**20:.1f}" for name in (ours, "eager")]
-        cells["peak MiB: ours / eager"] = " / ".join(peaks)
+        sides = [name for name in _contenders(runs) if "op" not in first or name == ours] + ["eager"]
+        peaks = [f"{measure(runs, name, 'peak_bytes') / 2**20:.1f}" for name in sides]
+        cells["peak MiB, eager's last"] = " / ".join(peaks)
         lines.append(cells | {f"{name} / eager": _figure(speedups(runs, name)) for name in _contenders(runs)})
     header = list(dict.fromkeys(column for cells in lines for column in cells))
     return markdown_table(header, ([cells.get(column, "") for column in header] for cells in lines))

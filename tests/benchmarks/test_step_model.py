@@ -30,9 +30,9 @@ def test_a_layer_is_charged_for_its_two_products_and_its_tensors():
 def test_a_llama_with_lora_runs_the_chains_that_it_would_on_a_gpu(monkeypatch):
     pytest.importorskip("peft")
     monkeypatch.setitem(cases.LLAMAS["Llama-3.2-1B"], "num_hidden_layers", 1)
-    _, case, *_ = cases.finetuning(gpu=True)
+    case, *_ = cases.finetuning(gpu=True)
     with fusedact.record() as calls:
-        eager, fused = (step_model.modelled(case, fused=fused) for fused in (False, True))
+        eager, fused = (step_model.modelled(case, fused=fused, logits=False) for fused in (False, True))
     assert {"lora_down", "linear_cross_entropy"} <= {call.op for call in calls if call.route != "unfused"}
     assert {"rms_norm_kernel", "rms_norm_backward_kernel"} <= fused.by_kernel.keys() - eager.by_kernel.keys()
     assert fused.flops == pytest.approx(eager.flops, rel=0.01)
