@@ -48,7 +48,7 @@ def test_the_readme_shows_what_its_example_prints(capsys):
 
     pytest.importorskip("peft")
     (example,) = examples(README)
-    exec(example, {})
+    exec(example.replace("(1, 256)", "(1, 16)"), {})  # fewer tokens, since no figure is compared
     (shown,) = re.findall(r"prints:\n\n```\n(.*?)^```", README.read_text(), re.DOTALL | re.MULTILINE)
     assert labels(capsys.readouterr().out) == labels(shown) != []
 

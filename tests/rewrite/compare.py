@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import fusedact
+from fusedact.policy import vector_rules
 from fusedact.policy.comparison import difference
 from fusedact.policy.options import STATE
 from fusedact.rewrite.backend import rewrite_graph
@@ -26,6 +27,11 @@ def on_routes(*routes):
 def torchscript(name):
     """A function of torch.jit. Where PyTorch has dropped it, the test is skipped."""
     return getattr(pytest.importorskip("torch.jit"), name, None) or pytest.skip(f"this PyTorch has no jit.{name}")
+
+
+def bare_1x1():
+    """The ops of a 1x1 convolution with nothing to fuse, which is a chain only where it has a vector kernel."""
+    return ["conv2d"] if vector_rules.are_default() else []
 
 
 def ops_of(calls):
@@ -177,6 +183,10 @@ def layer(activation=None):
 
 def mlp():
     return nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+
+def resnet_ops():
+    return [*["batch_norm"] * 2, *bare_1x1(), *["batch_norm"] * 3]
 
 
 def resnet():

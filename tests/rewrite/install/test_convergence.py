@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fusedact
-from tests.rewrite.compare import TOLERANCE, on_routes, ops_of, resnet, twins
+from tests.rewrite.compare import TOLERANCE, on_routes, ops_of, resnet, resnet_ops, twins
 
 
 def batch(size):
@@ -37,7 +37,7 @@ def test_two_hundred_steps():
     fused, plain = twins(resnet())
     with fusedact.record() as calls:
         losses = train(fused, 200, 16)
-    assert ops_of(calls) == ["batch_norm"] * 5 * 200
+    assert ops_of(calls) == resnet_ops() * 200
     assert losses[-20:].mean() < losses[:20].mean() / 5
     assert_close(losses, train(plain, 200, 16), **TOLERANCE)
     assert_close(fused.state_dict(), plain.state_dict(), **TOLERANCE)
@@ -49,7 +49,7 @@ def test_a_few_steps(autocast, route, launches):
     fused, plain = twins(resnet().to(memory_format=torch.channels_last))
     with fusedact.record() as calls:
         losses = train(fused, 3, 4, autocast)
-    assert ops_of(calls) == ["batch_norm"] * 5 * 3
+    assert ops_of(calls) == resnet_ops() * 3
     assert bool(launches) == (route == "triton")
     tolerance = {"rtol": 0.02, "atol": 0.02} if autocast else TOLERANCE
     assert_close(losses, train(plain, 3, 4, autocast), **tolerance)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fusedact
-from tests.rewrite.compare import TOLERANCE, Gated, layer, llama, mlp, ops_of, resnet, twins, with_lora
+from tests.rewrite.compare import TOLERANCE, Gated, layer, llama, mlp, ops_of, resnet, resnet_ops, twins, with_lora
 from tests.support.harness import ROOT
 
 WORLD = 2
@@ -59,7 +59,7 @@ def batch_norm_in_triton(mesh):
                     loss.backward()
                     optimizer.step()
                     optimizer.zero_grad()
-            assert ops_of(calls) == ["batch_norm"] * 5 * len(batches)
+            assert ops_of(calls) == resnet_ops() * len(batches)
         assert_close(*(model.state_dict() for model in models), **tolerance)
 
 

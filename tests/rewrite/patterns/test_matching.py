@@ -16,6 +16,7 @@ from tests.rewrite.compare import (
     Gated,
     Transposed,
     assert_same,
+    bare_1x1,
     layer,
     mlp,
     net,
@@ -153,8 +154,8 @@ def test_shared_activation_is_rewritten_at_each_call():
 def test_training_batch_norm_is_decided_at_call_time():
     fused, plain = twins(trained(Block()).train())
     x = torch.randn(2, 4, 5, 6)
-    for training, op in [(True, "batch_norm"), (False, "conv2d")] * 2:
-        assert assert_same(fused.train(training), plain.train(training), x) == [op] * 2
+    for training, ops in [(True, ["batch_norm", *bare_1x1(), "batch_norm"]), (False, ["conv2d"] * 2)] * 2:
+        assert assert_same(fused.train(training), plain.train(training), x) == ops
 
 
 def test_batch_norm_without_running_statistics_is_not_folded():

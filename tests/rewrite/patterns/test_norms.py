@@ -15,6 +15,7 @@ from tests.rewrite.compare import (
     TOLERANCE,
     Block,
     assert_same,
+    bare_1x1,
     compile_and_list,
     net,
     on_routes,
@@ -223,7 +224,8 @@ def test_checkpointing_moves_the_statistics_as_in_eager(reentrant):
             model(x).square().mean().backward()
             states.append([model.state_dict(), [parameter.grad for parameter in model.parameters()]])
     assert_close(*states, **TOLERANCE)
-    assert ops_of(calls)[:3] == ["batch_norm"] * 3  # recomputation may end inside the fourth, which is then not logged
+    expected = ["batch_norm", *bare_1x1(), "batch_norm", "batch_norm"]
+    assert ops_of(calls)[: len(expected)] == expected  # recomputation may end inside a call, which is then not logged
 
 
 @pytest.mark.parametrize("name", NORMS)

@@ -9,7 +9,17 @@ from torch.testing import assert_close
 
 import fusedact
 from fusedact.policy.timing import peak_memory
-from tests.rewrite.compare import assert_same, compile_and_list, on_routes, ops_of, patterns, results, trained, twins
+from tests.rewrite.compare import (
+    assert_same,
+    bare_1x1,
+    compile_and_list,
+    on_routes,
+    ops_of,
+    patterns,
+    results,
+    trained,
+    twins,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -170,9 +180,9 @@ def test_densenet(how):
     with torch.no_grad():
         assert assert_same(model, plain, x) == ["conv2d", *["batch_norm", "conv2d"] * 2, "batch_norm"]
     if how != "frozen":
-        assert (
-            assert_same(model.train(), plain.train(), x, tolerance={"rtol": 1e-3, "atol": 1e-4}) == ["batch_norm"] * 6
-        )
+        dense_layer = ["batch_norm", *(bare_1x1() if how == "fused" else []), "batch_norm"]
+        ops = assert_same(model.train(), plain.train(), x, tolerance={"rtol": 1e-3, "atol": 1e-4})
+        assert ops == ["batch_norm", *dense_layer * 2, "batch_norm"]
 
 
 @pytest.mark.parametrize("convolution", ["Conv2dSame", "StdConv2d"])
