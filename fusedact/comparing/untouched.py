@@ -71,7 +71,8 @@ class Weights:
 
     def restore(self) -> None:
         for parameter, trains in self._trains.items():
-            parameter.requires_grad_(trains)
+            if parameter.requires_grad != trains:  # one that was made in inference mode refuses even its own value
+                parameter.requires_grad_(trains)
         for view, values in self._copies.items():
             view.copy_(values)
         for parameter, view in self.views.items():

@@ -85,6 +85,12 @@ def test_a_step_that_does_not_repeat_itself_is_named_as_the_cause():
     assert [each.filename for each in caught] == [__file__]
 
 
+def test_a_model_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        model = mlp().eval()
+    assert compare(model, torch.inference_mode()(lambda model: model(X))).difference < 1e-5
+
+
 def test_the_last_piece_of_a_large_tensor_counts(monkeypatch):
     monkeypatch.setattr(contest, "PIECE", 100)
     last = torch.arange(512).view(64, 8) == 511
