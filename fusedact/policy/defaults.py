@@ -6,6 +6,8 @@ rules were fitted to a few machines, and `tune` overrides each of them.
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from fusedact.backends.candidate import PYTORCH
@@ -17,6 +19,8 @@ from fusedact.ops.rms_norm import RMSNorm
 from fusedact.policy import vector_rules
 from fusedact.policy.gpu_rules import H200, HOPPER_RULES
 from fusedact.policy.rule import EPYC_AVX2, EPYC_AVX512, XEON, Evidence, KernelRule, Processor, RouteRule
+
+_LARGEST_UNFOLDED = 20480  # elements of a batch of one. PyTorch gives larger ones to oneDNN
 
 
 def _is_float32_matmul(product: VendorProblem) -> bool:
@@ -61,7 +65,15 @@ def _is_shallow(product: VendorProblem) -> bool:
 
 def _eager_is_a_matmul(product: VendorProblem) -> bool:
     """PyTorch itself runs one small image as a matmul."""
-    return product.input.shape[0] == 1 and product.input.numel <= 20480
+    return product.input.shape[0] == 1 and product.input.numel <= _LARGEST_UNFOLDED
+
+
+def _is_one_large_volume(product: VendorProblem) -> bool:
+    """PyTorch leaves out the last axis when it asks whether one volume is small, and unfolds those that pass."""
+    shape = product.input.shape
+    if product.geometry is None or len(shape) != 5 or product.is_one_tap:
+        return False
+    return math.prod(shape[:-1]) <= _LARGEST_UNFOLDED and product.multiply_adds >= 2**26
 
 
 def _has_few_pixels(product: VendorProblem) -> bool:
@@ -201,6 +213,12 @@ KERNEL_RULES = (
         Evidence(EPYC_AVX2, _SMALL_WEIGHTS, training=True),
         Processor.AMD_AVX2,
         gradients=True,
+        takes_route=True,
+    ),
+    KernelRule(
+        (ONEDNN,),
+        _is_one_large_volume,
+        Evidence(EPYC_AVX512, ("R3D conv3d 3/1 of 1x64x8x28x28 to 64",)),
         takes_route=True,
     ),
     KernelRule(

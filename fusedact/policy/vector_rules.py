@@ -90,8 +90,9 @@ def _is_large_one_tap(product: VendorProblem) -> bool:
 
 
 def _has_faster_one_tap(problem: Problem, work: Work) -> bool:
-    product = cpu.one_tap_product(problem)
-    return product is not None and _is_large_one_tap(product) and cpu.can_run(problem)
+    if work.kind != "1x1 convolution" or not cpu.can_run(problem):
+        return False
+    return (product := cpu.one_tap_product(problem)) is not None and _is_large_one_tap(product)
 
 
 _ONE_TAP = (

@@ -13,6 +13,7 @@ from fusedact.policy.options import STATE
 from fusedact.policy.rule import Processor
 from tests.ops.test_matmul import operands
 from tests.ops.test_mlp import block
+from tests.support import harness
 
 pytestmark = [
     pytest.mark.skipif(not onednn.available(torch.float32), reason="this build has no oneDNN"),
@@ -122,3 +123,14 @@ def test_public_ops_serve_a_build_without_onednn(fused, absent, monkeypatch):
 def test_a_strided_1x1_filter_over_few_channels(fused):
     x = torch.randn(32, 4, 32, 30).contiguous(memory_format=torch.channels_last)
     fused.check("conv2d", {"input": x, "weight": torch.randn(8, 4, 1, 1), "stride": (2, 3), "activation": "tanh"})
+
+
+@pytest.mark.parametrize("geometry", [{"padding": 1}, {"stride": (1, 2, 1), "dilation": (2, 1, 1), "padding": 4}])
+def test_one_large_volume_runs_on_onednn(fused, geometry):
+    given = {"input": torch.randn(1, 32, 6, 16, 48)[..., ::2], "weight": torch.randn(48, 32, 3, 3, 3) / 30}
+    given |= {"bias": torch.randn(96)[::2], "activation": "silu", **geometry}
+    with fusedact.options(route="auto"), fusedact.record() as calls:
+        ours = harness.evaluate(fusedact.conv3d, given, harness.exact_noise)
+    eager = harness.evaluate(harness.conv3d, given, harness.exact_noise)
+    assert "runs as: oneDNN" in calls[0].reason and ours["output"].stride() == eager["output"].stride()
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
