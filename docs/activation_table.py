@@ -1,22 +1,25 @@
 """Prints the table in activations.md."""
 
+from collections import defaultdict
+
 from fusedact.activations import TABLE, Definition
 
 
-def row(definition: Definition) -> list[str]:
-    return [
-        f"`{definition.name}`",
-        ", ".join(f"`{name}={value:g}`" for name, value in definition.defaults.items()),
-        f"`nn.{definition.module.__name__}`" if definition.module else "",
-        definition.saves,
-        "yes" if definition.saves != "input" or definition.inverse else "",
-    ]
+def call(definition: Definition) -> str:
+    parameters = ", ".join(f"{name}={value:g}" for name, value in definition.defaults.items())
+    return f"`{definition.name}({parameters})`" if parameters else f"`{definition.name}`"
 
 
 def table() -> str:
-    header = ["Name", "Parameters", "Module", "Backward saves", "Gradient from `y` alone"]
-    rows = [header, ["---"] * len(header), *(row(TABLE[name]) for name in sorted(TABLE))]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+    groups = defaultdict(list)
+    for _, definition in sorted(TABLE.items()):
+        from_output = "yes" if definition.saves != "input" or definition.inverse else "no"
+        groups[definition.saves, from_output].append(call(definition))
+    header = ["Names, with their parameters", "Backward saves", "Gradient from `y` alone"]
+    rows = [header, ["---"] * len(header), *([", ".join(names), *kind] for kind, names in sorted(groups.items()))]
+    modules = sorted(f"`nn.{each.module.__name__}`" for each in TABLE.values() if each.module)
+    lines = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+    return f"{lines}\nThese modules can stand in for their names: {', '.join(modules)}.\n"
 
 
 if __name__ == "__main__":
