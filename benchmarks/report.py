@@ -43,9 +43,10 @@ def _current(record: Record) -> list[Outcome]:
 
 
 def _whole_models(record: Record) -> list[tables.Runs]:
-    """In the first dtype that has any."""
-    sections = tables.sections(_current(record))
-    models = [runs for (kind, _, _), rows in sections.items() if kind == "models" for runs in rows]
+    """In the first dtype that has any, with the fine-tuning steps first."""
+    sections, models = tables.sections(_current(record)), []
+    for wanted in "finetuning", "models":
+        models += [runs for (kind, _, _), rows in sections.items() if kind == wanted for runs in rows]
     return [runs for runs in models if runs[0]["dtype"] == models[0][0]["dtype"]]
 
 
