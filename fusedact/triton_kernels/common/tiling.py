@@ -317,7 +317,10 @@ def _is_light(shape: MatmulShape) -> bool:
 
 
 def _slices(m: int, n: int, shape: MatmulShape, residents: int) -> tuple[int, int]:
-    """How many column slices the epilogue takes, and the shared memory that one slice needs."""
+    """How many column slices the epilogue takes, and the shared memory that one slice needs.
+
+    Storing a 128x256 tile in halves leaves room for four stages of the main loop, where a whole one leaves three.
+    """
     stored, loaded, cheap = shape.epilogue
     # A costly activation needs the registers of a narrower slice.
     slices, budget = 1, 32768 if cheap and (residents == 1 or loaded) else 16384
