@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 import fusedact
-from benchmarks.report import markdown_table
+from benchmarks.tables import markdown_table
 from fusedact.backends.triton import candidates as triton
 from fusedact.bench import shapes
 from fusedact.bench.accuracy import on_the_triton_route

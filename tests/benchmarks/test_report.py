@@ -17,6 +17,14 @@ def test_the_committed_pages_are_current():
         assert (report.PAGES / f"{name}.md").read_text() == report.page(record, name)
 
 
+def test_the_kernel_report_has_a_cell_for_each_column():
+    pytest.importorskip("triton")
+    from benchmarks import kernel_report
+
+    rows = list(kernel_report.rows(next(iter(kernel_report.entries())), "sm_90"))
+    assert rows and {len(row) for row in rows} == {len(kernel_report.HEADER)}
+
+
 def kernel_outcome(name, status, **kernels):
     digests = {kernel: digest or sources.kernel_digests()[kernel] for kernel, digest in kernels.items()}
     return Outcome("kernels", name, status, "a | b", {"kernels": digests}, sources="abc")
