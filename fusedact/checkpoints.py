@@ -80,7 +80,7 @@ def safe_from_edits(op: Op, operands: Sequence[Any]) -> Sequence[Any]:
         return operands
     decider = op, "edits"
     if not journal.is_recomputation:
-        borrowed = [(name, each) for name, each in zip(op.operands, operands) if name in op.borrowed]
+        borrowed = [(name, each) for name, each in op.named(operands).items() if name in op.borrowed]
         journal.write(decider, {name: compat.watch_for_edits(each) for name, each in borrowed if counts_edits(each)})
         return operands
     edited = [name for name, was_edited in (journal.read(decider) or {}).items() if was_edited()]

@@ -15,7 +15,6 @@ from fusedact.functional.norms import autocast_widens_rms_norm, editable, rms_no
 from fusedact.ir import LINEAR
 from fusedact.ops.base import FUSED_DTYPES
 from fusedact.ops.rms_norm import RMSNorm
-from fusedact.policy.chains import POINTWISE_COST, too_small_to_fuse
 from fusedact.policy.decision import refuse
 from fusedact.policy.routing import autocast_dtype
 from fusedact.rewrite.capture.operations import arguments, mutates
@@ -138,9 +137,10 @@ class RMSNormStep(Step):
     """It computes in float32 and rounds once, so its error is no larger than that of any spelling."""
 
     def worthwhile(self, values: StepValues) -> Sequence[Attempt]:
-        # The op's own unfused route would not round as the model does.
-        reason = too_small_to_fuse(values[0], POINTWISE_COST) or refuse(0, LINEAR)
-        return self.decline(reason) if reason else super().worthwhile(values)
+        attempts = super().worthwhile(values)
+        if attempts and (reason := refuse(0, LINEAR)):  # the op's own unfused route would not round as the model does
+            return self.decline(reason)
+        return attempts
 
     def draft(self, operands: Operands) -> Draft | None:
         input, weight = operands["input"], operands["weight"]
